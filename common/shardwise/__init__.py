@@ -1,0 +1,1 @@
+"""Training recipes that give the same result on every backend."""

@@ -1,0 +1,1 @@
+"""Data sets. They know nothing of backends or runs."""
