@@ -1,0 +1,136 @@
+"""Finding, reading and checking neuraloperator's darcy_{train,test}_<resolution>.pt files."""
+
+import pickle
+import re
+import warnings
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from shardwise.data.darcy.config import DarcyConfig
+from shardwise.data.darcy.source import Samples, Source
+from shardwise.errors import ShardwiseError
+
+
+def file_name(split: str, resolution: int | str) -> str:
+    return f"darcy_{split}_{resolution}.pt"
+
+
+def read_folder(folder: Path, config: DarcyConfig, dimensions: int) -> Source:
+    train_request = [config.train_resolution] if config.train_resolution else None
+    resolution = _find_resolutions(folder, "train", train_request)[0]
+    test_resolutions = _find_resolutions(folder, "test", config.test_resolutions)
+    test_files = {size: folder / file_name("test", size) for size in test_resolutions}
+    return read_files(folder / file_name("train", resolution), resolution, test_files, dimensions, f"from {folder}")
+
+
+def read_files(train_file: Path, resolution: int, test_files: dict[int, Path], dimensions: int, origin: str) -> Source:
+    train = _read_file(train_file, resolution, dimensions)
+    if len(train.x) < 2:
+        raise ShardwiseError(f"{train_file} holds 1 sample; training and validation need at least one each.")
+    test = {size: _read_file(path, size, dimensions) for size, path in test_files.items()}
+    for size, samples in test.items():
+        for key, in_train, in_test in zip("xy", train, samples, strict=True):
+            if in_test.shape[1] != in_train.shape[1]:
+                raise ShardwiseError(
+                    f"{test_files[size]}: '{key}' has {in_test.shape[1]} channel(s), "
+                    f"but {in_train.shape[1]} in {train_file.name}."
+                )
+    return Source(train, test, origin, _hash_contents([train, *test.values()]))
+
+
+def _find_resolutions(folder: Path, split: str, requested: list[int] | None) -> list[int]:
+    """The requested resolutions, or else all that the folder has, coarsest first."""
+    try:
+        names = [path.name for path in folder.iterdir()]
+    except FileNotFoundError as error:
+        raise ShardwiseError(f"data.path {folder} does not exist.") from error
+    except NotADirectoryError as error:
+        raise ShardwiseError(
+            f"data.path {folder} is not a folder: give the folder that holds the training and test files."
+        ) from error
+    except OSError as error:
+        raise ShardwiseError(f"data.path {folder} cannot be read: {error.strerror}.") from error
+    pattern = re.compile(rf"darcy_{split}_([1-9][0-9]*)\.pt")
+    present = sorted(int(match[1]) for name in names if (match := pattern.fullmatch(name)))
+    if not present:
+        raise ShardwiseError(f"data.path {folder} holds no {file_name(split, '<resolution>')} file.")
+    for resolution in requested or []:
+        if resolution not in present:
+            raise ShardwiseError(
+                f"{folder / file_name(split, resolution)} does not exist; the folder's {split} resolutions are {present}."
+            )
+    return sorted(set(requested or present))
+
+
+def _read_file(path: Path, resolution: int, dimensions: int) -> Samples:
+    contents = _load(path)
+    if not isinstance(contents, dict):
+        raise ShardwiseError(f"{path} holds a {type(contents).__name__}, not a dict with the keys 'x' and 'y'.")
+    x, y = (_extract_fields(path, contents, key, resolution, dimensions) for key in "xy")
+    if len(x) != len(y):
+        raise ShardwiseError(f"{path}: 'x' has {len(x)} samples, but 'y' has {len(y)}.")
+    if x.shape[1] == y.shape[1] == resolution:  # what looks like a channel axis is one more side of the grid
+        raise ShardwiseError(
+            f"{path} holds {dimensions + 1}-D fields of shape {tuple(x.shape)}, but model.n_modes is {dimensions}-D."
+        )
+    for key, fields in zip("xy", (x, y), strict=True):
+        not_finite = ~fields.flatten(1).isfinite().all(dim=1)
+        if not_finite.any():
+            sample = int(not_finite.nonzero()[0])
+            raise ShardwiseError(f"{path}: sample {sample} of '{key}' has NaN or infinite values (as float32).")
+    all_zero = ~y.flatten(2).any(dim=2)
+    if all_zero.any():
+        sample, channel = all_zero.nonzero()[0].tolist()
+        raise ShardwiseError(
+            f"{path}: sample {sample} of 'y' is all zero in channel {channel}, so its relative error is undefined."
+        )
+    return Samples(x, y)
+
+
+def _load(path: Path) -> object:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # a foreign pickle draws a warning before its error
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        # Torch's own message advises weights_only=False, which would run the file's code.
+        raise ShardwiseError(
+            f"{path} is not a torch file of plain tensors. Other pickled objects, NumPy arrays included, can run "
+            "code and are never loaded: save it with torch.save({'x': tensor, 'y': tensor}, path)."
+        ) from error
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        raise ShardwiseError(f"{path} cannot be read: {error.strerror}.") from error
+    except Exception as error:  # damaged files raise anything from EOFError to KeyError
+        cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
+        raise ShardwiseError(f"{path} is truncated, damaged or not a torch file ({cause}).") from error
+
+
+def _extract_fields(path: Path, contents: dict, key: str, resolution: int, dimensions: int) -> Tensor:
+    if key not in contents:
+        raise ShardwiseError(f"{path} has no key '{key}'; its keys are {list(contents)}.")
+    fields = contents[key]
+    if not isinstance(fields, Tensor):
+        raise ShardwiseError(f"{path}: '{key}' is a {type(fields).__name__}, not a tensor.")
+    if fields.is_complex() or fields.layout != torch.strided:
+        raise ShardwiseError(f"{path}: '{key}' must be real and dense, not {fields.dtype} with {fields.layout}.")
+    shape, grid = tuple(fields.shape), (resolution,) * dimensions
+    if fields.numel() == 0:
+        raise ShardwiseError(f"{path}: '{key}' is empty, with shape {shape}.")
+    if grid not in (shape[1:], shape[2:]):
+        sides = ", ".join(map(str, grid))
+        raise ShardwiseError(
+            f"{path}: '{key}' has shape {shape}, but the resolution {resolution} in the file's name and a "
+            f"{dimensions}-D model.n_modes call for (samples, {sides}) or (samples, channels, {sides})."
+        )
+    return fields.detach().reshape(len(fields), -1, *grid).contiguous().float()
+
+
+def _hash_contents(sets: list[Samples]) -> str:
+    digest = xxhash.xxh3_128()
+    for samples in sets:
+        for fields in samples:
+            digest.update(str(tuple(fields.shape)).encode())
+            digest.update(fields.numpy().data)
+    return f"xxh3-{digest.hexdigest()}"
