@@ -1,0 +1,120 @@
+"""Conversion to and from neuraloperator's own model, with equal predictions."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import neuralop.models
+import torch
+import torch.nn.functional as F
+from neuralop.layers.embeddings import GridEmbeddingND
+from neuralop.layers.spectral_convolution import SpectralConv as StockSpectralConv
+from torch import Tensor
+
+from shardwise.errors import ShardwiseError
+from shardwise.models.tfno.config import TFNOConfig
+from shardwise.models.tfno.model import TFNO, FourierLayer
+from shardwise.models.tfno.spectral import SpectralConv, TuckerSpectralConv
+
+
+def to_neuralop(model: TFNO) -> neuralop.models.TFNO:
+    """A stock model with a float32 copy of the weights of `model`, which must not be sharded."""
+    options = dataclasses.asdict(model.config)
+    options["factorization"] = "Tucker" if model.config.factorization == "tucker" else None
+    with torch.random.fork_rng(devices=[]):  # the initial weights are discarded, so leave the generator as it is
+        stock = neuralop.models.TFNO(in_channels=model.in_channels, out_channels=model.out_channels, **options)
+    with torch.no_grad():
+        for ours, theirs in _matching_views(model, stock):
+            theirs.copy_(ours)
+    return stock.to(next(model.parameters()).device).train(model.training)
+
+
+def from_neuralop(stock: neuralop.models.FNO) -> TFNO:
+    """A model with a copy of the weights of a stock FNO or TFNO."""
+    _refuse_unsupported(stock)
+    config = TFNOConfig(
+        n_modes=list(stock.n_modes),
+        hidden_channels=stock.hidden_channels,
+        n_layers=stock.n_layers,
+        lifting_channel_ratio=stock.lifting_channel_ratio,
+        projection_channel_ratio=stock.projection_channel_ratio,
+        channel_mlp_expansion=stock.fno_blocks.channel_mlp_expansion,
+        channel_mlp_dropout=stock.fno_blocks.channel_mlp_dropout,
+        factorization=stock.factorization,
+        rank=stock.rank if _is_tucker(stock) else TFNOConfig.rank,
+        domain_padding=None if stock.domain_padding is None else stock.domain_padding.domain_padding,
+    )
+    with torch.random.fork_rng(devices=[]):
+        model = TFNO(config, stock.in_channels, stock.out_channels)
+    with torch.no_grad():
+        for ours, theirs in _matching_views(model, stock):
+            ours.copy_(theirs)
+    return model.to(next(stock.parameters()).device).train(stock.training)
+
+
+def _is_tucker(stock: neuralop.models.FNO) -> bool:
+    return str(stock.factorization).lower() == "tucker"
+
+
+def _refuse_unsupported(stock: neuralop.models.FNO) -> None:
+    if not isinstance(stock, neuralop.models.FNO):
+        raise ShardwiseError(f"Only neuraloperator's FNO and TFNO can be converted, not {type(stock).__name__}.")
+    blocks, embedding = stock.fno_blocks, stock.positional_embedding
+    conv = blocks.convs[0]
+    is_stock_conv = type(conv) is StockSpectralConv
+    supported = {
+        "positional_embedding": isinstance(embedding, GridEmbeddingND)
+        and all(list(bounds) == [0, 1] for bounds in embedding.grid_boundaries),
+        "non_linearity": stock.non_linearity is F.gelu,
+        "norm": blocks.norm is None,
+        "complex_data": not stock.complex_data,
+        "use_channel_mlp": blocks.use_channel_mlp,
+        "channel_mlp_skip": str(blocks.channel_mlp_skip).lower() == "soft-gating",
+        "fno_skip": str(blocks.fno_skip).lower() == "linear",
+        "resolution_scaling_factor": stock.resolution_scaling_factor is None,
+        "fno_block_precision": stock.fno_block_precision == "full",
+        "stabilizer": blocks.stabilizer is None,
+        "max_n_modes": not is_stock_conv or list(conv.max_n_modes) == list(conv.n_modes),
+        "factorization": str(stock.factorization).lower() in ("tucker", "dense", "none"),
+        "rank": not _is_tucker(stock) or isinstance(stock.rank, float),
+        "fixed_rank_modes": not stock.fixed_rank_modes,
+        "decomposition_kwargs": not stock.decomposition_kwargs,
+        "separable": not stock.separable,
+        "preactivation": not stock.preactivation,
+        "conv_module": is_stock_conv,
+    }
+    if refused := [name for name, is_supported in supported.items() if not is_supported]:
+        raise ShardwiseError(
+            f"This neuraloperator model can't be converted: Shardwise does not implement its {', '.join(refused)}."
+        )
+
+
+def _matching_views(model: TFNO, stock: neuralop.models.FNO) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pairs of equally shaped views that cover all parameters of both models, so copying works either way."""
+    blocks = stock.fno_blocks
+    linears: list[tuple[Any, Any]] = []
+    for mlp, stock_mlp in ((model.lifting, stock.lifting), (model.projection, stock.projection)):
+        linears += zip(mlp.children(), stock_mlp.fcs, strict=True)
+    for index, layer in enumerate(model.layers):
+        assert isinstance(layer, FourierLayer)
+        linears += zip((layer.mlp_hidden, layer.mlp_output), blocks.channel_mlp[index].fcs, strict=True)
+        yield layer.skip.weight, blocks.fno_skips[index].conv.weight.squeeze(-1)
+        yield layer.skip.bias, blocks.convs[index].bias.view(-1)
+        yield layer.gate, blocks.channel_mlp_skips[index].weight.view(-1)
+        yield from _spectral_views(layer.spectral, blocks.convs[index].weight)
+    for ours, theirs in linears:
+        yield ours.weight, theirs.weight.squeeze(-1)
+        yield ours.bias, theirs.bias
+
+
+def _spectral_views(conv: SpectralConv, weight: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    axes = len(conv.stored_modes)
+    modes, part = range(axes + 1, 1, -1), axes + 2  # axes of the stock (in, out, *modes, 2)
+    if isinstance(conv, TuckerSpectralConv):
+        core = torch.view_as_real(weight.core).permute(modes[0], part, *modes[1:], 0, 1)
+        yield conv.core.view(core.shape), core
+        factors = [conv.in_factor, conv.out_factor, *reversed(conv.mode_factors)]
+        yield from zip(factors, map(torch.view_as_real, weight.factors), strict=True)
+    else:
+        dense = torch.view_as_real(weight.tensor).permute(*modes, part, 0, 1)
+        yield conv.get_parameter("weight").view(dense.shape), dense

@@ -1,0 +1,29 @@
+"""neuraloperator's relative errors, as means over the batch and the channels of (batch, channels, *grid) tensors."""
+
+import torch
+from neuralop.losses import H1Loss, LpLoss
+from torch import Tensor
+
+from shardwise.errors import ShardwiseError
+
+
+def relative_l2(prediction: Tensor, target: Tensor) -> Tensor:
+    """The L2 norm of the error over that of the target."""
+    return LpLoss(d=target.ndim - 2, p=2, reduction="mean")(*_comparable(prediction, target))
+
+
+def relative_h1(prediction: Tensor, target: Tensor) -> Tensor:
+    """The same in the H1 norm, which adds the periodic central differences on the unit cube."""
+    prediction, target = _comparable(prediction, target)
+    return H1Loss(d=target.ndim - 2, reduction="mean")(prediction, target)
+
+
+def _comparable(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in float32 at least, since sums of squared derivatives overflow float16."""
+    if prediction.shape != target.shape or not 3 <= target.ndim <= 5:
+        raise ShardwiseError(
+            "The prediction and the target must both be (batch, channels, a grid of 1 to 3 axes), "
+            f"but have shapes {tuple(prediction.shape)} and {tuple(target.shape)}."
+        )
+    dtype = torch.promote_types(torch.result_type(prediction, target), torch.float32)
+    return prediction.to(dtype), target.to(dtype)
