@@ -30,7 +30,7 @@ def plot_fields(path: Path | str, inputs: Tensor, truth: Tensor, prediction: Ten
     figure = Figure(figsize=(PANEL_WIDTH * len(COLUMNS), height))
     figure.suptitle(f"{title} ({', '.join(shown)})" if shown else title, y=1 - 0.12 / height, parse_math=False)
     # Fixed margins, since a layout engine would draw everything twice.
-    margins = {"left": 0.07, "right": 0.96, "top": 1 - HEADER / height, "bottom": FOOTER / height, "wspace": 0.35}
+    margins = {"left": 0.06, "right": 0.93, "top": 1 - HEADER / height, "bottom": FOOTER / height, "wspace": 0.35}
     rows = figure.subplots(len(truth), len(COLUMNS), squeeze=False, gridspec_kw=margins)
     for sample, row in enumerate(rows):
         given, true, predicted = (_visible_part(fields[sample]) for fields in (inputs, truth, prediction))

@@ -60,7 +60,7 @@ def _find_resolutions(folder: Path, split: str, requested: list[int] | None) -> 
     for resolution in requested or []:
         if resolution not in present:
             raise ShardwiseError(
-                f"{folder / file_name(split, resolution)} does not exist; the folder's {split} resolutions are {present}."
+                f"{folder / file_name(split, resolution)} does not exist; the folder has {split} files at {present}."
             )
     return sorted(set(requested or present))
 
