@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from neuralop.layers.embeddings import GridEmbeddingND
 from neuralop.layers.spectral_convolution import SpectralConv as StockSpectralConv
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.tfno.config import TFNOConfig
@@ -92,28 +92,30 @@ def _refuse_unsupported(stock: neuralop.models.FNO) -> None:
 def _matching_views(model: TFNO, stock: neuralop.models.FNO) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs of equally shaped views that cover all parameters of both models, so copying works either way."""
     blocks = stock.fno_blocks
-    linears: list[tuple[Any, Any]] = []
-    for mlp, stock_mlp in ((model.lifting, stock.lifting), (model.projection, stock.projection)):
-        linears += zip(mlp.children(), stock_mlp.fcs, strict=True)
+    yield from _mlp_views(model.lifting, stock.lifting)
+    yield from _mlp_views(model.projection, stock.projection)
     for index, layer in enumerate(model.layers):
         assert isinstance(layer, FourierLayer)
-        linears += zip((layer.mlp_hidden, layer.mlp_output), blocks.channel_mlp[index].fcs, strict=True)
-        yield layer.skip.weight, blocks.fno_skips[index].conv.weight.squeeze(-1)
-        yield layer.skip.bias, blocks.convs[index].bias.view(-1)
+        yield layer.skip_weight, blocks.fno_skips[index].conv.weight.squeeze(-1)
+        yield layer.bias, blocks.convs[index].bias.view(-1)
         yield layer.gate, blocks.channel_mlp_skips[index].weight.view(-1)
+        yield from _mlp_views(layer, blocks.channel_mlp[index])
         yield from _spectral_views(layer.spectral, blocks.convs[index].weight)
-    for ours, theirs in linears:
-        yield ours.weight, theirs.weight.squeeze(-1)
-        yield ours.bias, theirs.bias
+
+
+def _mlp_views(block: nn.Module, stock_mlp: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    for name, conv in zip(("output", "hidden"), reversed(stock_mlp.fcs), strict=False):  # a linear lifting has one
+        yield block.get_parameter(f"{name}_weight"), conv.weight.squeeze(-1)
+        yield block.get_parameter(f"{name}_bias"), conv.bias
 
 
 def _spectral_views(conv: SpectralConv, weight: Any) -> Iterator[tuple[Tensor, Tensor]]:
     axes = len(conv.stored_modes)
-    modes, part = range(axes + 1, 1, -1), axes + 2  # axes of the stock (in, out, *modes, 2)
+    modes, part = range(2, axes + 2), axes + 2  # axes of the stock (in, out, *modes, 2)
     if isinstance(conv, TuckerSpectralConv):
         core = torch.view_as_real(weight.core).permute(modes[0], part, *modes[1:], 0, 1)
         yield conv.core.view(core.shape), core
-        factors = [conv.in_factor, conv.out_factor, *reversed(conv.mode_factors)]
+        factors = [conv.in_factor, conv.out_factor, *conv.mode_factors]
         yield from zip(factors, map(torch.view_as_real, weight.factors), strict=True)
     else:
         dense = torch.view_as_real(weight.tensor).permute(*modes, part, 0, 1)

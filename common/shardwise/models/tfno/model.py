@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.tfno.config import TFNOConfig
-from shardwise.models.tfno.products import linear
+from shardwise.models.tfno.pointwise import finish_layer, mlp
 from shardwise.models.tfno.spectral import DenseSpectralConv, SpectralConv, TuckerSpectralConv
 
 
@@ -37,13 +37,13 @@ class TFNO(nn.Module):
                 f"The model takes (batch, {self.in_channels} channels, a {axes}-D grid) with "
                 f"model.n_modes={self.config.n_modes}, but the input has shape {tuple(x.shape)}."
             )
-        field = self.lifting(_with_positions(x.permute(*range(axes + 1, 1, -1), 0, 1)))
+        field = self.lifting(_with_positions(x.movedim((0, 1), (-2, -1))))
         margins = [round(share * size) for share, size in zip(self.config.padding_fractions, x.shape[2:], strict=True)]
         field = _pad(field, margins)
         for layer in self.layers:
             field = layer(field)
         field = self.projection(_pad(field, [-margin for margin in margins]))
-        return field.permute(axes, axes + 1, *reversed(range(axes))).clone(memory_format=torch.contiguous_format)
+        return field.movedim((-2, -1), (0, 1)).clone(memory_format=torch.contiguous_format)
 
 
 class PointwiseMLP(nn.Module):
@@ -51,14 +51,20 @@ class PointwiseMLP(nn.Module):
 
     def __init__(self, in_channels: int, hidden_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.hidden = Pointwise(in_channels, hidden_channels) if hidden_channels else None
-        self.output = Pointwise(hidden_channels or in_channels, out_channels)
+        self.is_linear = hidden_channels == 0
+        if not self.is_linear:
+            self.hidden_weight, self.hidden_bias = _linear_parameters(in_channels, hidden_channels)
+        self.output_weight, self.output_bias = _linear_parameters(hidden_channels or in_channels, out_channels)
 
     def forward(self, field: Tensor) -> Tensor:
         points = field.flatten(0, -2)
-        if self.hidden is not None:
-            points = F.gelu(self.hidden(points))
-        return self.output(points).unflatten(0, field.shape[:-1])
+        if not torch.is_autocast_enabled(field.device.type):
+            points = points.to(self.output_weight.dtype)
+        if self.is_linear:
+            points = F.linear(points, self.output_weight, self.output_bias)
+        else:
+            points = mlp(points, [self.hidden_weight, self.hidden_bias, self.output_weight, self.output_bias])
+        return points.unflatten(0, field.shape[:-1])
 
 
 class FourierLayer(nn.Module):
@@ -68,45 +74,42 @@ class FourierLayer(nn.Module):
         super().__init__()
         width = config.hidden_channels
         self.is_last = is_last
+        self.dropout = config.channel_mlp_dropout
         self.spectral: SpectralConv = (
             TuckerSpectralConv(width, config.stored_modes, config.rank)
             if config.factorization == "tucker"
             else DenseSpectralConv(width, config.stored_modes)
         )
-        # The skip carries the spectral convolution's bias, which costs nothing there.
-        self.skip = Pointwise(width, width)
-        nn.init.normal_(self.skip.bias, std=width**-0.5)
-        self.mlp_hidden = Pointwise(width, config.mlp_channels)
-        self.mlp_output = Pointwise(config.mlp_channels, width)
-        self.dropout = nn.Dropout(config.channel_mlp_dropout)
+        self.skip_weight, _ = _linear_parameters(width, width)
+        self.bias = nn.Parameter(torch.randn(width) * width**-0.5)
         self.gate = nn.Parameter(torch.ones(width))
+        self.hidden_weight, self.hidden_bias = _linear_parameters(width, config.mlp_channels)
+        self.output_weight, self.output_bias = _linear_parameters(config.mlp_channels, width)
 
     def forward(self, field: Tensor) -> Tensor:
-        points = field.flatten(0, -2)
-        mixed = self.skip(points, self.spectral(field).flatten(0, -2))
-        if not self.is_last:
-            mixed = F.gelu(mixed)
-        mixed = self.dropout(F.gelu(self.mlp_hidden(mixed)))
-        mixed = self.dropout(self.mlp_output(mixed))
-        mixed = torch.addcmul(mixed, points, self.gate).view(field.shape)
-        return mixed if self.is_last else F.gelu(mixed)
+        mlp_weights = [self.hidden_weight, self.hidden_bias, self.output_weight, self.output_bias]
+        points = finish_layer(
+            field.flatten(0, -2),
+            self.spectral(field).flatten(0, -2),
+            [self.skip_weight, self.bias, self.gate, *mlp_weights],
+            activate=not self.is_last,
+            dropout=self.dropout if self.training else 0.0,
+        )
+        return points.view(field.shape)
 
 
-class Pointwise(nn.Linear):
-    """A linear layer on (points, channels) that can add a second tensor in the same pass."""
-
-    def forward(self, points: Tensor, addend: Tensor | None = None) -> Tensor:
-        if not torch.is_autocast_enabled(points.device.type):
-            points = points.to(self.weight.dtype)
-        return linear(points, self.weight, self.bias, addend)
+def _linear_parameters(in_channels: int, out_channels: int) -> tuple[nn.Parameter, nn.Parameter]:
+    """A weight and a bias for a block to own: ZeRO-3 gathers a submodule's parameters only when it is called."""
+    layer = nn.Linear(in_channels, out_channels)
+    return nn.Parameter(layer.weight.data), nn.Parameter(layer.bias.data)
 
 
 def _with_positions(field: Tensor) -> Tensor:
-    """Append each point's coordinates in [0, 1) as channels, in the order of the input's axes."""
+    """Append each point's coordinates in [0, 1) as channels."""
     *grid, batch, _ = field.shape
     dtype = torch.promote_types(field.dtype, torch.float32)
     lines = [torch.arange(size, dtype=dtype, device=field.device) / size for size in grid]
-    positions = torch.stack(torch.meshgrid(*lines, indexing="ij")[::-1], dim=-1)
+    positions = torch.stack(torch.meshgrid(*lines, indexing="ij"), dim=-1)
     return torch.cat([field, positions.unsqueeze(-2).expand(*grid, batch, -1)], dim=-1)
 
 
@@ -114,4 +117,4 @@ def _pad(field: Tensor, margins: Sequence[int]) -> Tensor:
     """Add zeros at both ends of each grid axis, or crop where the margin is negative."""
     if not any(margins):
         return field
-    return F.pad(field, [0, 0, 0, 0, *(margin for margin in margins for _ in range(2))])
+    return F.pad(field, [0, 0, 0, 0, *(margin for margin in reversed(margins) for _ in range(2))])

@@ -1,7 +1,7 @@
 """Spectral convolutions with real parameters, stored in the order in which they are contracted.
 
 The big parameters are flattened to matrices with many rows, because FSDP cuts along the first axis.
-Fields and spectra are laid out as `fourier` describes, and so modes are listed last axis first.
+Fields and spectra are laid out as `fourier` describes.
 """
 
 import math
@@ -11,8 +11,8 @@ import torch
 from tensorly.tucker_tensor import validate_tucker_rank
 from torch import Tensor, nn
 
-from shardwise.models.tfno.fourier import as_real_matrix, kept_modes, to_field, to_spectrum
-from shardwise.models.tfno.products import linear, multiply
+from shardwise.models.tfno.fourier import kept_modes, to_field, to_spectrum
+from shardwise.models.tfno.products import as_real_matrix, multiply
 
 
 class SpectralConv(nn.Module):
@@ -21,26 +21,25 @@ class SpectralConv(nn.Module):
     def __init__(self, channels: int, stored_modes: Sequence[int]) -> None:
         super().__init__()
         self.channels = channels
-        self.stored_modes = tuple(reversed(stored_modes))
+        self.stored_modes = tuple(stored_modes)
 
     def forward(self, field: Tensor) -> Tensor:
         *grid, batch, channels = field.shape
         modes = kept_modes(grid, self.stored_modes)
         with torch.autocast(field.device.type, enabled=False):
             spectrum = to_spectrum(field.to(torch.promote_types(field.dtype, torch.float32)), modes)
-            spectrum = spectrum.reshape(math.prod(modes), 2, batch, channels)
+            spectrum = spectrum.reshape(2, math.prod(modes), batch, channels)
             spectrum = self.mix(spectrum, modes)
-            return to_field(spectrum.reshape(*modes, 2, batch, channels), grid)
+            return to_field(spectrum.reshape(2, *modes, batch, channels), grid)
 
     def mix(self, spectrum: Tensor, modes: Sequence[int]) -> Tensor:
-        """Apply the weights of `modes` to a spectrum of shape (mode, 2, batch, channels)."""
+        """Apply the weights of `modes` to a spectrum of shape (2, mode, batch, channels)."""
         raise NotImplementedError
 
     def windows(self, modes: Sequence[int]) -> list[slice]:
         """The stored modes that a coarse grid uses: the first of the halved axis, and the middle of the others."""
-        starts = [
-            (stored - kept) // 2 if axis else 0 for axis, (stored, kept) in enumerate(zip(self.stored_modes, modes))
-        ]
+        starts = [(stored - kept) // 2 for stored, kept in zip(self.stored_modes, modes, strict=True)]
+        starts[-1] = 0
         return [slice(start, start + kept) for start, kept in zip(starts, modes, strict=True)]
 
 
@@ -52,14 +51,14 @@ class DenseSpectralConv(SpectralConv):
         self.weight = _complex_normal((math.prod(stored_modes) * 2 * channels, channels), channels**-0.5)
 
     def mix(self, spectrum: Tensor, modes: Sequence[int]) -> Tensor:
-        count, _, batch, channels = spectrum.shape
+        _, count, batch, channels = spectrum.shape
         weight: Tensor = self.weight
         if tuple(modes) != self.stored_modes:
             weight = weight.view(*self.stored_modes, -1)[tuple(self.windows(modes))]
-        real, imaginary = spectrum.unbind(1)
-        rows = torch.stack([torch.cat([real, -imaginary], dim=2), torch.cat([imaginary, real], dim=2)], dim=1)
-        mixed = multiply(rows.flatten(1, 2), weight, (count, 2 * channels, channels))
-        return mixed.view(count, 2, batch, channels)
+        real, imaginary = spectrum.unbind()
+        rows = torch.stack([real, -imaginary, imaginary, real], dim=2).view(count, 2 * batch, 2 * channels)
+        mixed = multiply(rows, weight, (count, 2 * channels, channels))
+        return mixed.view(count, batch, 2, channels).permute(2, 0, 1, 3)
 
 
 class TuckerSpectralConv(SpectralConv):
@@ -73,7 +72,7 @@ class TuckerSpectralConv(SpectralConv):
         super().__init__(channels, stored_modes)
         ranks = [int(size) for size in validate_tucker_rank((channels, channels, *stored_modes), rank)]
         self.in_rank, self.out_rank = ranks[:2]
-        self.mode_ranks = tuple(reversed(ranks[2:]))
+        self.mode_ranks = tuple(ranks[2:])
         # TensorLy-Torch's rule, which gives the full weights the spread of the dense ones.
         std = (channels * math.prod(ranks)) ** (-0.5 / (len(ranks) + 1))
         self.core = _complex_normal((2 * math.prod(self.mode_ranks) * self.in_rank, self.out_rank), std)
@@ -88,18 +87,20 @@ class TuckerSpectralConv(SpectralConv):
         return [getattr(self, f"mode_factor_{axis}") for axis in range(len(self.mode_ranks))]
 
     def mix(self, spectrum: Tensor, modes: Sequence[int]) -> Tensor:
-        count, _, batch, channels = spectrum.shape
-        rows = spectrum.transpose(1, 2).reshape(count * batch, 2 * channels)
-        rows = linear(rows, self._in_matrix(rows.dtype)).view(count, 2 * batch, 2 * self.in_rank)
+        _, count, batch, channels = spectrum.shape
+        rows = spectrum.permute(1, 2, 0, 3).reshape(1, count * batch, 2 * channels)
+        rows = multiply(rows, self._in_matrix(rows.dtype), (1, 2 * channels, 4 * self.in_rank))
+        rows = rows.view(count, 2 * batch, 2 * self.in_rank)
         rows = multiply(rows, self._core_at(modes, rows.dtype), (count, 2 * self.in_rank, self.out_rank))
-        rows = linear(rows.view(count * batch, 2 * self.out_rank), self._out_matrix(rows.dtype))
-        return rows.view(count, batch, 2, channels).transpose(1, 2)
+        rows = rows.view(1, count * batch, 2 * self.out_rank)
+        rows = multiply(rows, self._out_matrix(rows.dtype), (1, 2 * self.out_rank, 2 * channels))
+        return rows.view(count, batch, 2, channels).permute(2, 0, 1, 3)
 
     def _core_at(self, modes: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The core with its mode ranks expanded to the modes in use: (*modes, 2, in rank, out rank), flattened."""
         core: Tensor = self.core
         for axis, (factor, window) in enumerate(zip(self.mode_factors, self.windows(modes), strict=True)):
-            matrix = as_real_matrix(*factor[window].to(dtype).unbind(-1))
+            matrix = as_real_matrix(*factor[window].to(dtype).unbind(-1)).transpose(0, 1)
             if axis == 0:
                 matrix = matrix.transpose(2, 3)  # the stored core has the parts after its first axis
             matrix = matrix.reshape(2 * modes[axis], -1)
@@ -109,13 +110,13 @@ class TuckerSpectralConv(SpectralConv):
 
     def _in_matrix(self, dtype: torch.dtype) -> Tensor:
         """Projects onto the in rank, giving (re, -im) and (im, re): the rows of a complex product in real numbers."""
-        real, imaginary = self.in_factor.to(dtype).permute(2, 1, 0)
-        to_real, to_imaginary = as_real_matrix(real, imaginary).flatten(2).unbind(1)
-        return torch.cat([to_real, -to_imaginary, to_imaginary, to_real])
+        real, imaginary = self.in_factor.to(dtype).unbind(-1)
+        from_real = torch.cat([real, -imaginary, imaginary, real], dim=1)
+        from_imaginary = torch.cat([-imaginary, -real, real, -imaginary], dim=1)
+        return torch.cat([from_real, from_imaginary])
 
     def _out_matrix(self, dtype: torch.dtype) -> Tensor:
-        matrix = as_real_matrix(*self.out_factor.to(dtype).unbind(-1))
-        return matrix.transpose(0, 1).reshape(2 * self.channels, 2 * self.out_rank)
+        return as_real_matrix(*self.out_factor.to(dtype).unbind(-1)).permute(2, 3, 0, 1).contiguous()
 
 
 def _complex_normal(shape: tuple[int, ...], std: float) -> nn.Parameter:
