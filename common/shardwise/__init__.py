@@ -1,1 +1,30 @@
 """Training recipes that give the same result on every backend."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardwise.errors import ShardwiseError
+
+if TYPE_CHECKING:
+    from shardwise.backends.accelerator import Accelerator
+    from shardwise.config import RunConfig
+    from shardwise.run.entry import run_recipe
+    from shardwise.run.run import Run
+    from shardwise.schedules import warmup_cosine
+
+__all__ = ["Accelerator", "Run", "RunConfig", "ShardwiseError", "run_recipe", "warmup_cosine"]
+
+# Loaded on first use, so that the command line starts without torch.
+_HOMES = {
+    "Accelerator": "backends.accelerator",
+    "Run": "run.run",
+    "RunConfig": "config",
+    "run_recipe": "run.entry",
+    "warmup_cosine": "schedules",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+    return getattr(import_module(f"shardwise.{_HOMES[name]}"), name)

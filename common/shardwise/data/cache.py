@@ -9,6 +9,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from shardwise.errors import ShardwiseError
+from shardwise.files import flush_to_disk
 
 
 def cache_folder() -> Path:
@@ -43,16 +44,8 @@ def _build_and_publish(entry: Path, build: Callable[[Path], object]) -> None:
         draft = staging / entry.name
         build(draft)
         for path in staging.rglob("*"):
-            _fsync(path)
+            flush_to_disk(path)
         draft.rename(entry)
-        _fsync(entry.parent)
+        flush_to_disk(entry.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

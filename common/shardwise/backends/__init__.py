@@ -1,0 +1,1 @@
+"""All that knows about launchers, DDP, FSDP and DeepSpeed."""

@@ -1,0 +1,221 @@
+"""Accelerate's `Accelerator`, made to train the same thing on every backend."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.utils import (
+    DynamoBackend,
+    TorchDynamoPlugin,
+    concatenate,
+    convert_outputs_to_fp32,
+    gather_object,
+    parse_flag_from_env,
+    recursively_apply,
+    send_to_device,
+    set_seed,
+)
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from shardwise.backends import host
+from shardwise.backends.batching import BatchPlan, MicroBatch
+from shardwise.backends.blocks import compile_blocks, recompute_blocks
+from shardwise.backends.claims import Claims
+from shardwise.backends.launcher import find_launcher
+from shardwise.backends.loader import ShardedLoader, loader_batch_size
+from shardwise.backends.precision import DTYPES
+from shardwise.backends.selection import check_processes, select_backend
+from shardwise.backends.stepping import PreparedOptimizer, PreparedScheduler
+from shardwise.clock import PhaseClock
+from shardwise.errors import ShardwiseError
+
+_LAUNCHER_SETTINGS = {
+    "mixed_precision": "precision",
+    "gradient_accumulation_steps": "accumulation",
+    "gradient_clipping": "clipping (0 is off)",
+}
+
+
+class Accelerator(accelerate.Accelerator):
+    """Gives a script, on any backend and any number of ranks, the result that it has on one process.
+
+    A DataLoader's batch is the global batch, and the loss passed to `backward` is the mean over the micro-batch.
+
+    Args:
+        seed: Seeds Python, NumPy and torch, and the data order. Without it the order follows rank 0's torch seed.
+        micro_batch_size: The most samples that a rank works on at once; accumulation makes up the rest.
+        clip_norm: Clip the gradient's global norm to this in every `optimizer.step()`.
+        activation_checkpointing: Recompute each block's activations in the backward pass.
+        deepspeed_config: A DeepSpeed JSON file, for launchers that take none.
+        kwargs: Accelerate's own. `gradient_accumulation_steps` multiplies the batch, as it does on one process.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        micro_batch_size: int | None = None,
+        clip_norm: float | None = None,
+        activation_checkpointing: bool = False,
+        deepspeed_config: Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.launcher = find_launcher()
+        self._claims = claims = Claims()
+        claims.add("the micro-batch size", micro_batch_size, "--micro_batch_size")
+        claims.add("clipping (0 is off)", clip_norm or 0, "--clip_norm")
+        claims.add("precision", kwargs.get("mixed_precision"), "Accelerator(mixed_precision=...)")
+        for key, setting in _LAUNCHER_SETTINGS.items():
+            if stated := self.launcher.stated(key):
+                claims.add(setting, "no" if stated[0] is False else stated[0], stated[1])  # YAML reads a bare no so
+        self.backend = select_backend(self.launcher, claims, deepspeed_config, kwargs.pop("cpu", False))
+        precision = claims.value("precision") or "no"
+        if precision not in ("no", *DTYPES):
+            raise ShardwiseError(f"{claims.source('precision')} is {precision}. It can be no, bf16 or fp16.")
+
+        self._batches_per_step = kwargs.get("gradient_accumulation_steps", 1)
+        # Compiled here, block by block: Accelerate does it differently on each backend, and allows TF32 when it does.
+        self._dynamo = kwargs.pop("dynamo_plugin", None) or TorchDynamoPlugin(kwargs.pop("dynamo_backend", None))
+        required = self.backend.start(precision) | {"mixed_precision": precision, "dynamo_backend": "no"}
+        handlers = {type(h): h for h in required.get("kwargs_handlers", []) + (kwargs.get("kwargs_handlers") or [])}
+        super().__init__(**kwargs | required | {"kwargs_handlers": list(handlers.values())})
+        check_processes(self.launcher, self.num_processes)
+
+        host.share_cores(self.launcher)
+        if self.device.type == "cpu":
+            host.keep_freed_memory()
+        if seed is not None:
+            set_seed(seed)
+        self.seed = seed
+        self.clip_norm = clip_norm
+        self.recomputes = activation_checkpointing or parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
+        self.compiles = self._dynamo.backend != DynamoBackend.NO
+        self.clock = PhaseClock(self.device)
+        self.loaders: list[ShardedLoader] = []
+        self.schedulers: list[LRScheduler] = []
+        self.micro_batch: MicroBatch | None = None
+        """What a prepared loader last yielded, while one is being read."""
+        self._loss_share: Tensor | None = None
+        self._mid_batch = False
+
+    # Set-up
+
+    def prepare(self, *objects: Any) -> Any:
+        """Prepare a model with its optimizer, loaders (the one for training first) and schedulers."""
+        prepared = {id(o): self.prepare_data_loader(o) for o in objects if isinstance(o, DataLoader)}
+        models = [o for o in objects if isinstance(o, nn.Module)]
+        optimizers = [o for o in objects if isinstance(o, Optimizer)]
+        if models or optimizers:
+            if len(models) != 1 or len(optimizers) != 1 or self._models:
+                raise ShardwiseError("Prepare one model, once, in the same call as its one optimizer.")
+            prepared[id(models[0])], prepared[id(optimizers[0])] = self._prepare_training(models[0], optimizers[0])
+        prepared |= {id(o): self.prepare_scheduler(o) for o in objects if isinstance(o, LRScheduler)}
+        result = tuple(prepared.get(id(o), o) for o in objects)
+        return result if len(result) > 1 else result[0]
+
+    def prepare_data_loader(self, data_loader: DataLoader) -> ShardedLoader:
+        batch_size = loader_batch_size(data_loader) * self._batches_per_step
+        if self.loaders:
+            plan = BatchPlan(batch_size, self.num_processes, self.loaders[0].plan.micro_batch_limit)
+        else:
+            if self._batches_per_step > 1:
+                self._claims.add("accumulation", self._batches_per_step, "Accelerator(gradient_accumulation_steps=...)")
+            plan = BatchPlan.agreed(batch_size, self.num_processes, self._claims)
+        seed = gather_object([torch.initial_seed()])[0] if self.seed is None else self.seed
+        loader = ShardedLoader(
+            data_loader, plan, rank=self.process_index, seed=seed, device=self.device, announce=self._enter_micro_batch
+        )
+        self.loaders.append(loader)
+        return loader
+
+    def prepare_scheduler(self, scheduler: LRScheduler) -> PreparedScheduler:
+        self.schedulers.append(scheduler)
+        self._schedulers.append(PreparedScheduler(scheduler, []))
+        return self._schedulers[-1]
+
+    def _prepare_training(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, PreparedOptimizer]:
+        self.backend.before_prepare(self, model, optimizer, self.loaders[0].plan if self.loaders else None)
+        if self.compiles:
+            options = self._dynamo.to_kwargs()
+            compile_blocks(model, {key: value for key, value in options.items() if key != "use_regional_compilation"})
+        if self.recomputes:
+            recompute_blocks(model)
+        if self.mixed_precision in DTYPES and self.backend.needs_autocast:
+            model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
+        self.backend.after_prepare(*super().prepare(model, optimizer))
+        return self.backend.model, PreparedOptimizer(optimizer, self._step, self._zero_grad)
+
+    # The step
+
+    def _enter_micro_batch(self, micro_batch: MicroBatch | None) -> None:
+        self.micro_batch = micro_batch
+        self.sync_gradients = micro_batch is None or micro_batch.closes_batch
+
+    @contextmanager
+    def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        if self.micro_batch is None:
+            self._do_sync()
+        with nullcontext() if self.sync_gradients else self.backend.accumulating():
+            yield
+
+    def autocast(self) -> torch.autocast:
+        precision = self.mixed_precision
+        return torch.autocast(self.device.type, DTYPES.get(precision), enabled=precision in DTYPES)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Add this micro-batch's gradient, weighted by its share of the global batch."""
+        if self.micro_batch:
+            share = self.micro_batch.share
+        else:
+            share = 1 / (self.num_processes * self.gradient_accumulation_steps)
+        contribution = loss.detach().float() * share
+        self._loss_share = self._loss_share + contribution if self._mid_batch else contribution
+        self._mid_batch = True
+        # Every backend averages over ranks, and the shares are meant to be summed.
+        self.backend.backward(loss * (share * self.num_processes), self.sync_gradients, **kwargs)
+
+    @property
+    def loss_share(self) -> Tensor | None:
+        """This rank's part of the latest batch's mean loss: summed over ranks, it is that mean."""
+        return self._loss_share
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor | None:
+        """Clip the whole batch's gradient and return its norm. Before the batch is complete, do nothing."""
+        if not self.sync_gradients:
+            return None
+        if self.clip_norm:
+            raise ShardwiseError("The gradient would be clipped twice: by clip_norm, and by a call of clip_grad_norm_.")
+        return self.backend.clip_and_measure(list(parameters), max_norm, norm_type)
+
+    def _step(self) -> None:
+        self.clock.enter("optimizer")
+        self._mid_batch = False
+        if self.clip_norm:
+            self.backend.clip(self.clip_norm)
+        self.backend.step()
+
+    def _zero_grad(self, set_to_none: bool) -> None:
+        # Accelerate clears on the closing micro-batch, which loses the others if a loop clears before `backward`.
+        if not self._mid_batch:
+            self.backend.zero_grad(set_to_none)
+
+    # Metrics
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Every rank's results for its current micro-batch, in order and with each sample once.
+
+        A scalar is taken as the micro-batch's mean and repeated for each sample, so that later means are right.
+        """
+        if self.micro_batch is None:
+            return super().gather_for_metrics(input_data, use_gather_object)
+        samples = self.micro_batch.samples
+        if use_gather_object:
+            return gather_object(list(input_data) if samples else [])
+        rows = recursively_apply(lambda t: (t if t.ndim else t.expand(samples)).detach().cpu().clone(), input_data)
+        return send_to_device(concatenate(gather_object([rows] if samples else [])), self.device)

@@ -1,0 +1,131 @@
+"""What every backend does, as one process and DDP do it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.backends.batching import BatchPlan
+from shardwise.errors import ShardwiseError
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The part of one parameter that this rank owns. On every backend it is one run of elements in row-major order."""
+
+    name: str
+    holder: Tensor
+    """The tensor that the optimizer updates and keys its state by: the parameter, or a flat float32 partition."""
+    view: Callable[[Tensor], Tensor] = _whole
+    """Cuts this part out of the holder, or out of optimizer state shaped like the holder."""
+    start: int = 0
+    replicated: bool = False
+
+
+class Backend:
+    """One process. The other backends override what they do differently."""
+
+    name = "single"
+    shards_parameters = False
+    needs_autocast = False
+    """Whether Accelerate leaves the forward pass without autocast under mixed precision."""
+
+    def __init__(self, on_cpu: bool) -> None:
+        self.on_cpu = on_cpu
+
+    def start(self, precision: str) -> dict[str, Any]:
+        """Do what must precede Accelerate's constructor, and return arguments for it."""
+        return {"cpu": self.on_cpu}
+
+    def settings(self) -> dict[str, Any]:
+        """The backend's own resolved configuration, for the record."""
+        return {}
+
+    def before_prepare(
+        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
+    ) -> None:
+        self.accelerator, self.module, self.optimizer = accelerator, model, optimizer
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        self.shapes = {name: tuple(parameter.shape) for parameter, name in names.items()}
+        self.aliases = {
+            name: names[p] for name, p in model.named_parameters(remove_duplicate=False) if name != names[p]
+        }
+        self.buffer_names = [name for name in model.state_dict() if name not in self.shapes | self.aliases]
+        if any(p not in names for group in optimizer.param_groups for p in group["params"]):
+            raise ShardwiseError("The optimizer holds a tensor that is not a parameter of the prepared model.")
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]  # as DeepSpeed does
+        self.group_names = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
+        for parameter, name in names.items():
+            if parameter.is_complex():
+                raise ShardwiseError(
+                    f"Parameter {name} is complex, which FSDP and ZeRO reject or train without its imaginary part. "
+                    "Store it as reals with an axis of 2, and call torch.view_as_complex in forward."
+                )
+        if accelerator.mixed_precision == "fp16" and self.on_cpu and not self.scales_loss_itself:
+            # Accelerate ignores fp16 on a CPU and trains in float32.
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+
+    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
+        self.model, self._stock_optimizer = model, optimizer
+        self.parameters = dict(self.module.named_parameters())
+        if not self._is_wrapped():
+            raise ShardwiseError(f"The config asks for {self.name}, but the model was not wrapped for it.")
+
+    def _is_wrapped(self) -> bool:
+        return True
+
+    def local_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters.values())
+
+    # The step
+
+    scales_loss_itself = False
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        """The context of a micro-batch that does not close its batch."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+        scaler = self.accelerator.scaler
+        (scaler.scale(loss) if scaler else loss).backward(**kwargs)
+
+    def clip(self, max_norm: float) -> None:
+        self.clip_and_measure(list(self.parameters.values()), max_norm, 2)
+
+    def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        return accelerate.Accelerator.clip_grad_norm_(self.accelerator, parameters, max_norm, norm_type)
+
+    def step(self) -> None:
+        self._stock_optimizer.step()
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    # The state, for checkpoints
+
+    def slots(self) -> Iterator[Slot]:
+        for name, parameter in self.parameters.items():
+            yield Slot(name, parameter, replicated=True)
+
+    def publish_weights(self) -> None:
+        """After the slots were written to, bring the copies that the forward pass reads up to date."""
+
+    def loss_scale(self) -> dict[str, Any] | None:
+        if not (scaler := self.accelerator.scaler):
+            return None
+        state = scaler.state_dict()
+        return {"scale": state["scale"], "good_steps": state["_growth_tracker"]}
+
+    def set_loss_scale(self, scale: float, good_steps: int) -> None:
+        if scaler := self.accelerator.scaler:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})

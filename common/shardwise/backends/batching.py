@@ -1,0 +1,70 @@
+"""How a global batch is cut into micro-batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from shardwise.backends.claims import Claims, contradiction
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    indices: Sequence[int]
+    """Never empty: a rank with no share runs a stand-in, because every rank must join every collective."""
+    samples: int
+    """How many of the indices count: all, or none for a stand-in."""
+    batch_samples: int
+    closes_batch: bool
+
+    @property
+    def share(self) -> float:
+        return self.samples / self.batch_samples
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    batch_size: int
+    processes: int
+    micro_batch_limit: int
+
+    @classmethod
+    def agreed(cls, batch_size: int, processes: int, claims: Claims) -> "BatchPlan":
+        """The plan that fits everything stated about the batch."""
+        claims.add("the batch size", batch_size, "--batch_size")
+        limit, accumulation = claims.value("the micro-batch size"), claims.value("accumulation")
+        plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * (accumulation or 1))))
+        if accumulation not in (None, plan.accumulation):
+            micro = f" with {limit} from {claims.source('the micro-batch size')}" if limit else ""
+            raise contradiction(
+                "accumulation",
+                f"{claims.source('accumulation')} gives {accumulation}",
+                f"--batch_size {batch_size} on {processes} rank(s){micro} takes {plan.accumulation}",
+            )
+        return plan
+
+    @property
+    def accumulation(self) -> int:
+        return self._rounds(self.batch_size)
+
+    @property
+    def micro_batch_size(self) -> int:
+        return ceil(self.batch_size / (self.processes * self.accumulation))
+
+    def cut(self, batch: Sequence[int], rank: int) -> Iterator[MicroBatch]:
+        """One rank's micro-batches. All ranks get the same number, and their sizes differ by one at most."""
+        rounds = self._rounds(len(batch))
+        size, larger = divmod(len(batch), rounds * self.processes)
+        for part in range(rank, rounds * self.processes, self.processes):
+            start = part * size + min(part, larger)
+            indices = batch[start : start + size + (part < larger)]
+            yield MicroBatch(indices or batch[:1], len(indices), len(batch), part // self.processes == rounds - 1)
+
+    def _rounds(self, samples: int) -> int:
+        return ceil(samples / (self.processes * self.micro_batch_limit))
+
+    def __str__(self) -> str:
+        exact = self.micro_batch_size * self.processes * self.accumulation == self.batch_size
+        return (
+            f"{self.batch_size} = {self.processes} rank(s) x {self.accumulation} micro-batch(es) "
+            f"x {'' if exact else 'up to '}{self.micro_batch_size} sample(s)"
+        )

@@ -1,0 +1,35 @@
+"""A model's blocks: the units that are sharded, recomputed and compiled."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.errors import ShardwiseError
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The modules whose class the model names in `_no_split_modules`, as Transformers' models do."""
+    names = getattr(model, "_no_split_modules", None) or ()
+    return [module for module in model.modules() if type(module).__name__ in names]
+
+
+# Both replace `forward` rather than wrap the module, which keeps parameter names and the backends' hooks as they are.
+
+
+def compile_blocks(model: nn.Module, options: dict[str, Any]) -> None:
+    for block in find_blocks(model) or [model]:
+        block.forward = torch.compile(block.forward, **options)
+
+
+def recompute_blocks(model: nn.Module) -> None:
+    blocks = find_blocks(model)
+    if not blocks:
+        raise ShardwiseError(
+            f"Activation checkpointing works per block, and {type(model).__name__} names none. "
+            "List their class names in its _no_split_modules attribute."
+        )
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)

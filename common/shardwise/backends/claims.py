@@ -1,0 +1,34 @@
+"""Settings that a flag, the launcher's YAML and DeepSpeed's JSON can each state."""
+
+from collections import defaultdict
+from typing import Any
+
+from shardwise.errors import ShardwiseError
+
+
+class Claims:
+    """Collects what each source says of a setting. No source overrules another: they agree, or the run is refused."""
+
+    def __init__(self) -> None:
+        self._claims: dict[str, list[tuple[Any, str]]] = defaultdict(list)
+
+    def add(self, setting: str, value: Any, source: str) -> None:
+        if value is None or value == "auto":
+            return
+        for earlier, earlier_source in self._claims[setting]:
+            if earlier != value:
+                raise contradiction(setting, f"{earlier_source} gives {earlier}", f"{source} gives {value}")
+        self._claims[setting].append((value, source))
+
+    def value(self, setting: str) -> Any:
+        return self._claims[setting][0][0] if self._claims[setting] else None
+
+    def source(self, setting: str) -> str:
+        return self._claims[setting][0][1]
+
+
+def contradiction(setting: str, first: str, second: str) -> ShardwiseError:
+    return ShardwiseError(
+        f"Two sources disagree on {setting}: {first}, but {second}. "
+        "State it in one place, and leave it out of the other."
+    )

@@ -1,0 +1,80 @@
+"""FSDP2, wrapped per block, with or without CPU offload."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+from math import ceil, prod
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import parse_flag_from_env
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardwise.backends.base import Backend, Slot
+from shardwise.backends.batching import BatchPlan
+from shardwise.backends.precision import DTYPES
+from shardwise.errors import ShardwiseError
+
+
+class FSDP(Backend):
+    """Gradients are reduced after every micro-batch: putting that off would keep them whole on each rank."""
+
+    shards_parameters = True
+    needs_autocast = True
+
+    def __init__(self, on_cpu: bool) -> None:
+        super().__init__(on_cpu)
+        if os.environ.get("FSDP_VERSION", "2") != "2":
+            raise ShardwiseError("Set fsdp_version: 2. FSDP1 resumes with wrong optimizer state and is not supported.")
+        self._offload = parse_flag_from_env("FSDP_OFFLOAD_PARAMS")
+        self.name = "fsdp_offload" if self._offload else "fsdp"
+
+    def start(self, precision: str) -> dict[str, Any]:
+        if self.on_cpu:
+            # Accelerate turns FSDP on only for what it takes to be GPU ranks, and otherwise trains unwrapped copies.
+            PartialState(backend="gloo").distributed_type = DistributedType.MULTI_GPU
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",  # by class; by size it fails on tied weights and ModuleLists
+            cpu_offload=CPUOffloadPolicy(pin_memory=not self.on_cpu) if self._offload else False,
+            cpu_ram_efficient_loading=False,  # it unties tied weights
+            activation_checkpointing=False,  # Accelerate's draws new dropout masks when it recomputes
+            mixed_precision_policy=MixedPrecisionPolicy(
+                param_dtype=DTYPES.get(precision), reduce_dtype=torch.float32, cast_forward_inputs=False
+            ),
+        )
+        return {"fsdp_plugin": plugin}
+
+    def before_prepare(
+        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
+    ) -> None:
+        super().before_prepare(accelerator, model, optimizer, plan)
+        # Unlike DDP and ZeRO, FSDP2 keeps whatever each rank happened to initialise.
+        for tensor in chain(model.parameters(), model.buffers()):
+            on_device = tensor.detach().to(accelerator.device).contiguous()
+            dist.broadcast(on_device, src=0)
+            tensor.detach().copy_(on_device)
+
+    def _is_wrapped(self) -> bool:
+        return all(isinstance(parameter, DTensor) for parameter in self.parameters.values())
+
+    def local_parameters(self) -> int:
+        return sum(slot.view(slot.holder).numel() for slot in self.slots())
+
+    def slots(self) -> Iterator[Slot]:
+        for name, parameter in self.parameters.items():
+            rows, *row_shape = self.shapes[name]
+            first_row = min(rows, dist.get_rank() * ceil(rows / dist.get_world_size()))
+            yield Slot(name, parameter, DTensor.to_local, start=first_row * prod(row_shape))  # type: ignore[arg-type]
+
+    def publish_weights(self) -> None:
+        # After evaluation the root module still holds the parameters that it gathered.
+        for module in self.module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()

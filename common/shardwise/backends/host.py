@@ -1,0 +1,41 @@
+"""This process's share of the machine: threads and memory."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardwise.backends.launcher import Launcher, local_ranks
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def share_cores(launcher: Launcher) -> None:
+    """Launchers give every rank one thread. Share the cores out instead, unless the user chose a number."""
+    if "OMP_NUM_THREADS" in launcher.outermost.environ() or launcher.stated("num_cpu_threads_per_process"):
+        return
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    torch.set_num_threads(max(1, cores // local_ranks()))
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel when they are freed, so every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most that this rank has allocated on its GPU or, on a CPU, held resident."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    if sys.platform == "linux":  # where getrusage would count the parent's peak too
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,141 @@
+"""A data loader whose batches do not depend on the process count.
+
+Accelerate's own pads the last batch with repeated samples, shards a DistributedSampler a second time, and multiplies
+the batch by the number of ranks.
+"""
+
+import copy
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
+
+from shardwise.backends.batching import BatchPlan, MicroBatch
+from shardwise.errors import ShardwiseError
+from shardwise.seeding import borrowed_host_generators, derive_seed, seed_host
+
+
+class ShardedLoader:
+    """Yields this rank's micro-batches of each global batch. Its length counts global batches: optimizer steps."""
+
+    def __init__(
+        self,
+        loader: DataLoader,
+        plan: BatchPlan,
+        *,
+        rank: int,
+        seed: int,
+        device: torch.device,
+        announce: Callable[[MicroBatch | None], None],
+    ) -> None:
+        self.dataset = loader.dataset
+        self.batch_size = plan.batch_size
+        self.plan = plan
+        self._loader, self._rank, self._seed, self._device, self._announce = loader, rank, seed, device, announce
+        self.sampler: Any = loader.sampler
+        if isinstance(self.sampler, DistributedSampler):
+            self.sampler = copy.copy(self.sampler)
+            self.sampler.num_replicas, self.sampler.rank = 1, 0
+            self.sampler.num_samples = self.sampler.total_size = len(self.sampler.dataset)
+        self._batches = BatchSampler(self.sampler, plan.batch_size, loader.drop_last)
+        self.set_epoch(0)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def set_epoch(self, epoch: int, first_batch: int = 0) -> None:
+        """Choose where the next pass starts. Left alone, each pass is the next epoch."""
+        self._epoch, self._first_batch = epoch, first_batch
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, first_batch = self._epoch, self._first_batch
+        self.set_epoch(epoch + 1)
+        micro_batches = [m for batch in self._order(epoch)[first_batch:] for m in self.plan.cut(batch, self._rank)]
+        try:
+            for micro_batch, data in zip(micro_batches, self._fetch(micro_batches, epoch), strict=True):
+                self._announce(micro_batch)
+                yield data if self._device.type == "cpu" else send_to_device(data, self._device, non_blocking=True)
+        finally:
+            self._announce(None)
+
+    def _order(self, epoch: int) -> list[list[int]]:
+        seed = derive_seed("order", self._seed, epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+        if generator := getattr(self.sampler, "generator", None):
+            generator.manual_seed(seed)
+        with borrowed_host_generators():
+            seed_host(seed)
+            return list(self._batches)
+
+    def _fetch(self, micro_batches: list[MicroBatch], epoch: int) -> Iterator[Any]:
+        source, indices = self._loader, [micro_batch.indices for micro_batch in micro_batches]
+        if type(self.dataset) is TensorDataset and source.collate_fn is default_collate:
+            return (self._rows(self.dataset, rows) for rows in indices)
+        return iter(
+            DataLoader(
+                _SeededSamples(self.dataset, source.collate_fn, self._seed, epoch),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=indices,
+                collate_fn=_unchanged,
+                num_workers=source.num_workers,
+                prefetch_factor=source.prefetch_factor,
+                multiprocessing_context=source.multiprocessing_context,
+                timeout=source.timeout,
+                pin_memory=self._device.type != "cpu",
+                worker_init_fn=partial(_start_worker, source.worker_init_fn),
+                generator=torch.Generator(),  # or starting a pass would draw from the stream that dropout uses
+            )
+        )
+
+    def _rows(self, dataset: TensorDataset, rows: Sequence[int]) -> list[torch.Tensor]:
+        """A whole micro-batch by one indexing operation for each tensor."""
+        batch = dataset[torch.as_tensor(rows)]
+        return [t.pin_memory() if t.is_cpu and self._device.type != "cpu" else t for t in batch]
+
+
+def loader_batch_size(loader: DataLoader) -> int:
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
+        raise ShardwiseError(
+            "To give every backend the same batches, a DataLoader needs an indexable data set and a batch_size. "
+            "An IterableDataset or a batch_sampler cannot be prepared."
+        )
+    return loader.batch_size
+
+
+class _SeededSamples:
+    """Reads a micro-batch, so that random augmentation depends on the seed, the epoch and the sample alone."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, epoch: int) -> None:
+        self._dataset, self._collate, self._seed, self._epoch = dataset, collate, seed, epoch
+
+    def __getitem__(self, indices: Sequence[int]) -> Any:
+        with borrowed_host_generators():
+            return self._collate([self._sample(index) for index in indices])
+
+    def _sample(self, index: int) -> Any:
+        seed_host(derive_seed("sample", self._seed, self._epoch, int(index)))
+        return self._dataset[index]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(user_init: Callable[[int], None] | None, worker: int) -> None:
+    # torch makes SIGTERM fatal to workers. Launchers signal a rank's children too, and it needs them until it has saved.
+    if callable(handler := signal.getsignal(signal.SIGTERM)):
+        signal.signal(signal.SIGTERM, handler)
+    if user_init:
+        user_init(worker)

@@ -1,0 +1,65 @@
+"""Picks the backend that the launch asks for, and refuses one that it would not really get."""
+
+import os
+from pathlib import Path
+
+import torch
+from accelerate.utils import parse_flag_from_env
+
+from shardwise.backends.base import Backend
+from shardwise.backends.claims import Claims
+from shardwise.backends.launcher import Launcher, local_ranks
+from shardwise.errors import ShardwiseError
+
+
+def select_backend(launcher: Launcher, claims: Claims, deepspeed_config: Path | None, cpu: bool) -> Backend:
+    gpus = torch.cuda.device_count() or torch.xpu.device_count()
+    on_cpu = cpu or not gpus or parse_flag_from_env("ACCELERATE_USE_CPU")
+    if on_cpu:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # rather than Apple's GPU, which has no collectives
+    elif local_ranks() > gpus:
+        raise ShardwiseError(f"{local_ranks()} ranks were started on a machine with {gpus} GPU(s). Start one a GPU.")
+
+    use_fsdp = parse_flag_from_env("ACCELERATE_USE_FSDP")
+    use_zero = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or launcher.name == "deepspeed" or bool(deepspeed_config)
+    if "LOCAL_RANK" not in os.environ:
+        _check_alone(launcher, sharded=use_fsdp or use_zero)
+        return Backend(on_cpu)
+    if use_fsdp and use_zero:
+        raise ShardwiseError(
+            f"{launcher.config_file or 'The launcher'} asks for FSDP, and --deepspeed_config for ZeRO."
+        )
+    if use_fsdp:
+        from shardwise.backends.fsdp import FSDP
+
+        return FSDP(on_cpu)
+    if use_zero:
+        from shardwise.backends.zero import ZeRO, import_deepspeed
+        from shardwise.backends.zero_config import read_deepspeed_config
+
+        import_deepspeed(on_cpu)
+        return ZeRO(on_cpu, read_deepspeed_config(deepspeed_config, launcher, claims))
+    from shardwise.backends.ddp import DDP
+
+    return DDP(on_cpu)
+
+
+def check_processes(launcher: Launcher, processes: int) -> None:
+    """Compare the ranks that joined with what was asked for."""
+    asked, source = launcher.stated("num_processes") or (os.environ.get("WORLD_SIZE", 1), "WORLD_SIZE")
+    if str(asked).isdigit() and int(asked) != processes:
+        raise ShardwiseError(
+            f"{source} asks for {asked} ranks, but {processes} started. "
+            "Launch with accelerate_configs/ddp.yaml or a sharded config; they start CPU ranks too."
+        )
+
+
+def _check_alone(launcher: Launcher, sharded: bool) -> None:
+    kind = launcher.file_settings.get("distributed_type")
+    if kind in ("FSDP", "DEEPSPEED"):
+        raise ShardwiseError(
+            f"{launcher.config_file} asks for {kind}, but the launcher started one plain process. "
+            "Leave --cpu out; to hide the GPUs, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    if sharded:
+        raise ShardwiseError("FSDP and DeepSpeed need a launcher: accelerate launch --config_file, or deepspeed.")

@@ -1,0 +1,29 @@
+"""The optimizer and scheduler that `prepare` hands back: both act once a global batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from torch.optim import Optimizer
+
+
+class PreparedOptimizer(AcceleratedOptimizer):
+    def __init__(self, optimizer: Optimizer, step: Callable[[], None], zero_grad: Callable[[bool], None]) -> None:
+        super().__init__(optimizer, device_placement=False)
+        self._step, self._zero_grad = step, zero_grad
+
+    def step(self) -> None:
+        if self.gradient_state.sync_gradients:
+            self._step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._zero_grad(set_to_none)
+
+
+class PreparedScheduler(AcceleratedScheduler):
+    """Accelerate's steps once for each process, and waits after an fp16 overflow, which differs by backend."""
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        if self.gradient_state.sync_gradients:
+            self.scheduler.step(*args, **kwargs)

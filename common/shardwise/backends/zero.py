@@ -1,0 +1,185 @@
+"""DeepSpeed ZeRO, stages 1 to 3, with or without CPU offload."""
+
+import logging
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as dist
+from accelerate import DeepSpeedPlugin, PartialState
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.backends.base import Backend, Slot
+from shardwise.backends.batching import BatchPlan
+from shardwise.backends.blocks import find_blocks
+from shardwise.backends.precision import DTYPES
+from shardwise.errors import ShardwiseError
+
+# torch's GradScaler works like this, so a loss scale means the same on every backend.
+_LOSS_SCALING = {"initial_scale_power": 16, "loss_scale_window": 2000, "hysteresis": 1}
+# These look at whole matrices, and ZeRO shows an optimizer flat slices.
+_NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
+
+
+def import_deepspeed(on_cpu: bool) -> None:
+    if on_cpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # Otherwise start-up spends minutes compiling a shared-memory op that training never calls.
+    deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+    if on_cpu:
+        # DeepSpeed wants fp16 instructions, but torch has fp16 kernels for every CPU.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+class ZeRO(Backend):
+    """Drives the engine directly: Accelerate steps it inside `backward`, too early for a script to clip."""
+
+    needs_autocast = True
+    scales_loss_itself = True
+    model: Any
+
+    def __init__(self, on_cpu: bool, config: dict[str, Any]) -> None:
+        super().__init__(on_cpu)
+        self._config = config
+        zero = config["zero_optimization"]
+        self.shards_parameters = zero["stage"] == 3
+        self.name = f"zero{zero['stage']}" + (
+            "_offload" if zero.keys() & {"offload_optimizer", "offload_param"} else ""
+        )
+
+    def start(self, precision: str) -> dict[str, Any]:
+        config = self._config
+        config["gradient_clipping"] = 0.0  # DeepSpeed's default is 1.0
+        config["zero_force_ds_cpu_optimizer"] = False  # or offload replaces any optimizer by Adam
+        config["train_micro_batch_size_per_gpu"] = 1  # until the loader is known
+        config["fp16"] = _LOSS_SCALING | config.get("fp16", {})
+        for name in DTYPES:
+            config[name] = config.get(name, {}) | {"enabled": name == precision}
+        if self.on_cpu:
+            for section in config["zero_optimization"].values():
+                if isinstance(section, dict) and "pin_memory" in section:
+                    section["pin_memory"] = False  # there is no device to copy to
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        # Accelerate refuses a precision in the YAML beside a JSON file, even when they agree. Ours are compared.
+        os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)
+        if self.on_cpu:
+            PartialState(backend="gloo")  # left to itself, Accelerate finds no backend and runs each rank alone
+        self._plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+        return {"deepspeed_plugin": self._plugin}
+
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self._plugin.deepspeed_config.items() if key != "steps_per_print"}
+
+    def before_prepare(
+        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
+    ) -> None:
+        from deepspeed.utils import set_z3_leaf_module
+
+        super().before_prepare(accelerator, model, optimizer, plan)
+        if (kind := type(optimizer).__name__) in _NOT_ELEMENTWISE:
+            raise ShardwiseError(f"{kind} needs whole parameters, and {self.name} cuts them. Use ddp.yaml.")
+        accumulation = plan.accumulation if plan else accelerator.gradient_accumulation_steps
+        self._plugin.deepspeed_config["gradient_accumulation_steps"] = accumulation
+        self._plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = plan.micro_batch_size if plan else 1
+        accelerator.gradient_accumulation_steps = accumulation
+        if self.shards_parameters:
+            for block in find_blocks(model):
+                set_z3_leaf_module(block, True)  # one gather a block, as under FSDP
+
+    def _is_wrapped(self) -> bool:
+        import deepspeed
+
+        return isinstance(self.model, deepspeed.DeepSpeedEngine) and self.model.zero_optimization()
+
+    def local_parameters(self) -> int:
+        if not self.shards_parameters:
+            return super().local_parameters()
+        return sum(p.ds_numel if p.ds_persist else p.ds_tensor.ds_numel for p in self.parameters.values())
+
+    # The step
+
+    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+        self.model.set_gradient_accumulation_boundary(closes_batch)
+        self.model.backward(loss, scale_wrt_gas=False, **kwargs)
+
+    def clip(self, max_norm: float) -> None:
+        self.model.optimizer.clip_grad = max_norm
+
+    def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        if norm_type != 2 or any(p.requires_grad for p in set(self.parameters.values()) - set(parameters)):
+            raise ShardwiseError(f"{self.name} can clip only the whole model's gradient, by its 2-norm.")
+        self.clip(max_norm)
+        zero = self.model.optimizer
+        if self.shards_parameters:
+            norms = [torch.as_tensor(norm, device=self.accelerator.device) for norm in zero._get_norm_groups()]
+            return torch.stack(norms).norm() / zero.loss_scale
+        return zero.scaled_global_norm() / zero.loss_scale
+
+    def step(self) -> None:
+        self.model.step()
+        self.clip(0.0)
+        if self.model.optimizer.overflow and not self.model.fp16_enabled():
+            # DeepSpeed would skip the step and train on, where the other backends meet a NaN and stop.
+            raise FloatingPointError("the gradient is not finite")
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        """The engine clears gradients as it steps."""
+
+    # The state
+
+    def slots(self) -> Iterator[Slot]:
+        trained = {name for group in self.group_names for name in group}
+        for name, parameter in self.parameters.items():
+            if self.shards_parameters:
+                yield self._partition(name, parameter, name in trained and parameter.requires_grad)
+            elif not hasattr(parameter, "_hp_mapping"):
+                yield Slot(name, parameter, replicated=True)
+            elif mapping := parameter._hp_mapping:
+                (holder,) = self.optimizer.param_groups[mapping.param_group_index]["params"]
+                view = partial(_run_of, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
+                yield Slot(name, holder, view, start=mapping.lp_fragment_address.start)
+
+    def _partition(self, name: str, parameter: Any, trained: bool) -> Slot:
+        """Stage 3 pads each parameter to a multiple of the ranks. The padding is no part of the slot."""
+        size = parameter.ds_tensor.ds_numel
+        start = min(parameter.ds_numel, dist.get_rank() * size)
+        holder, offset = parameter.ds_tensor, 0
+        if trained:
+            zero = self.model.optimizer
+            group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+            holder = zero.fp32_partitioned_groups_flat[group]
+        return Slot(name, holder, partial(_run_of, offset, min(size, parameter.ds_numel - start)), start=start)
+
+    def publish_weights(self) -> None:
+        zero = self.model.optimizer
+        if not self.shards_parameters:
+            zero.update_lp_params()
+            return
+        zero._partition_all_parameters()
+        for group in range(len(zero.fp16_groups)):
+            zero._reassign_or_swap_out_partitioned_parameters(group)
+        if zero.persistent_parameters:
+            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+
+    def loss_scale(self) -> dict[str, Any] | None:
+        scaler = self.model.optimizer.loss_scaler
+        if not scaler.dynamic:
+            return None
+        good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
+        return {"scale": scaler.cur_scale, "good_steps": good_steps}
+
+    def set_loss_scale(self, scale: float, good_steps: int) -> None:
+        scaler = self.model.optimizer.loss_scaler
+        if scaler.dynamic:
+            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
+
+
+def _run_of(start: int, length: int, flat: Tensor) -> Tensor:
+    return flat.narrow(0, start, length)

@@ -1,0 +1,1 @@
+"""The backend-neutral checkpoint. docs/checkpoint-format.md specifies it."""

@@ -1,0 +1,140 @@
+"""A run's checkpoints on disk: written whole or not at all, checked before use, removed only when replaced."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shardwise.checkpoints.tensors import TensorReader, TensorWriter, merge_indexes
+from shardwise.collectives import from_each_rank, on_main_rank, rank, ranks
+from shardwise.errors import ShardwiseError
+from shardwise.files import flush_to_disk, write_json, write_text
+
+FORMAT = 1
+MANIFEST, CHECKSUMS = "manifest.json", "checksums.json"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise ShardwiseError(f"{path} has format {manifest['format']}, which needs a newer Shardwise.")
+        return cls(path, manifest)
+
+    @property
+    def tensors(self) -> TensorReader:
+        return TensorReader(self.path, self.manifest["tensors"])
+
+
+def checkpoint_name(step: int, epochs_done: int) -> str:
+    """An epoch's last step can be saved both before and after its validation, so the name has both counts."""
+    return f"step_{step:09}_epoch_{epochs_done:06}"
+
+
+def find_damage(path: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. All ranks call this, and share out the reading."""
+    try:
+        checksums = json.loads((path / CHECKSUMS).read_bytes())
+        names = sorted({MANIFEST, *checksums})[rank() :: ranks()]
+        damage = next((f"{name} has changed" for name in names if _checksum(path / name) != checksums.get(name)), None)
+    except FileNotFoundError as error:
+        damage = f"{Path(error.filename).name} is missing"
+    except (ValueError, TypeError, AttributeError):
+        damage = f"{CHECKSUMS} is unreadable"
+    return next(filter(None, from_each_rank(damage)), None)
+
+
+class CheckpointStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._draft = folder / ".partial"
+
+    def paths(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+_epoch_\d+", path.name))
+
+    def newest_whole(self) -> Checkpoint | None:
+        """The newest checkpoint that passes its checksums. All ranks call this."""
+        faults = []
+        for path in reversed(on_main_rank(self.paths)):
+            if not (damage := find_damage(path)):
+                for fault in faults:
+                    logger.warning("Checkpoint %s. Using %s instead.", fault, path.name)
+                return Checkpoint.open(path)
+            faults.append(f"{path} is damaged: {damage}")
+        if faults:
+            raise ShardwiseError(f"No checkpoint can be used. {'; '.join(faults)}.")
+        return None
+
+    def set_aside_after(self, checkpoint: Checkpoint) -> None:
+        """Rename the newer, damaged checkpoints: their steps are about to be saved again."""
+        for path in self.paths():
+            if path.name > checkpoint.path.name:
+                names = (path.with_name(f"damaged_{number}_{path.name}") for number in count(1))
+                path.rename(next(name for name in names if not name.exists()))
+
+    def save(self, name: str, write: Callable[[TensorWriter], dict[str, Any]]) -> None:
+        """All ranks call this. `write` adds the rank's tensors and returns the rest of the manifest."""
+        try:
+            on_main_rank(self._start_draft)
+            writer = TensorWriter(self._draft, rank())
+            manifest = write(writer)
+            writer.flush()
+            for file in writer.files:
+                flush_to_disk(file)
+            parts = from_each_rank((writer.index, {file.name: _checksum(file) for file in writer.files}))
+            on_main_rank(lambda: self._publish(name, manifest, parts))
+        except OSError as error:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            raise ShardwiseError(
+                f"Could not save a checkpoint in {self.folder}: {error}. Earlier checkpoints are untouched."
+            ) from error
+
+    def prune(self, keep_latest: int, needed_by: Callable[[Checkpoint], str | None]) -> None:
+        """Remove all but the latest checkpoints and those that they name as needed."""
+        paths = self.paths()
+        needed = {needed_by(Checkpoint.open(path)) for path in paths[-keep_latest:] if _manifest_is_whole(path)}
+        for path in paths[:-keep_latest]:
+            if path.name not in needed:
+                path.rename(self._draft)  # first, so that a kill cannot leave half a checkpoint under its name
+                shutil.rmtree(self._draft)
+
+    def _start_draft(self) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
+        self._draft.mkdir(parents=True)
+
+    def _publish(self, name: str, manifest: dict[str, Any], parts: list[tuple[Any, dict[str, str]]]) -> None:
+        tensors = merge_indexes(index for index, _ in parts)
+        write_text(self._draft / MANIFEST, json.dumps({"format": FORMAT, **manifest, "tensors": tensors}))
+        checksums = {file: checksum for _, files in parts for file, checksum in files.items()}
+        write_json(self._draft / CHECKSUMS, checksums | {MANIFEST: _checksum(self._draft / MANIFEST)})
+        self._draft.rename(self.folder / name)
+        flush_to_disk(self.folder)
+        flush_to_disk(self.folder.parent)
+
+
+def _manifest_is_whole(path: Path) -> bool:
+    try:
+        return json.loads((path / CHECKSUMS).read_bytes())[MANIFEST] == _checksum(path / MANIFEST)
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]

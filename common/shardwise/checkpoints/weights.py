@@ -1,0 +1,63 @@
+"""Parameters and buffers, into and out of a checkpoint. No rank touches more than its own part."""
+
+from collections.abc import Iterator
+from math import prod
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.base import Backend, Slot
+from shardwise.checkpoints.tensors import TensorReader, TensorWriter
+from shardwise.collectives import rank, ranks
+from shardwise.errors import ShardwiseError
+
+
+def slots_to_write(backend: Backend) -> Iterator[Slot]:
+    """This rank's own slots, and its share of those that every rank holds."""
+    loads = [0] * ranks()
+    for slot in backend.slots():
+        writer = rank()
+        if slot.replicated:
+            writer = loads.index(min(loads))
+            loads[writer] += prod(backend.shapes[slot.name])
+        if writer == rank():
+            yield slot
+
+
+@torch.no_grad()
+def write_weights(backend: Backend, writer: TensorWriter) -> None:
+    for slot in slots_to_write(backend):
+        run = slot.view(slot.holder)
+        if not run.sum(dtype=torch.float32).isfinite():
+            raise FloatingPointError(f"{slot.name} is not finite")
+        writer.add(f"model/{slot.name}", run, backend.shapes[slot.name], slot.start)
+    if rank() == 0:
+        for name, buffer in _buffers(backend).items():
+            writer.add(f"model/{name}", buffer, buffer.shape)
+
+
+def check_weights(backend: Backend, stored: TensorReader, source: object) -> None:
+    """Refuse weights that belong to another model, naming the differences."""
+    here = backend.shapes | {name: tuple(buffer.shape) for name, buffer in _buffers(backend).items()}
+    there = {key[len("model/") :]: tuple(e["shape"]) for key, e in stored.index.items() if key.startswith("model/")}
+    differences = [
+        f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"
+        for name in here | there
+        if here.get(name) != there.get(name) and name not in backend.aliases
+    ]
+    if differences:
+        more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
+        raise ShardwiseError(f"{source} holds another model: {'; '.join(differences[:3])}{more}.")
+
+
+@torch.no_grad()
+def read_weights(backend: Backend, stored: TensorReader) -> None:
+    for slot in backend.slots():
+        stored.fill(slot.view(slot.holder), f"model/{slot.name}", slot.start)
+    for name, buffer in _buffers(backend).items():
+        stored.fill(buffer, f"model/{name}")
+    backend.publish_weights()
+
+
+def _buffers(backend: Backend) -> dict[str, Tensor]:
+    return {name: backend.module.get_buffer(name) for name in backend.buffer_names}

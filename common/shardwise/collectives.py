@@ -1,0 +1,32 @@
+"""Small agreements between ranks. With one process they are plain calls."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def from_each_rank(value: T) -> list[T]:
+    if ranks() == 1:
+        return [value]
+    values: list[Any] = [None] * ranks()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_main_rank(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0 while the others wait, and give all of them its result."""
+    result: list[Any] = [action() if rank() == 0 else None]
+    if ranks() > 1:
+        dist.broadcast_object_list(result)
+    return result[0]

@@ -1,0 +1,114 @@
+"""The options that every recipe has, and how flags and YAML layers become a typed config."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, set_parsing_settings
+
+from shardwise.errors import ShardwiseError
+
+
+@dataclass
+class RunConfig:
+    """A recipe's config subclasses this, to add its own fields and change defaults."""
+
+    output: Path | None = None
+    """The run folder; by default a new one under runs/. The same folder again resumes."""
+    seed: int = 0
+    """Decides the initial weights, the data order and dropout."""
+    epochs: int = 1
+    """Passes over the training data."""
+    batch_size: int = 32
+    """Samples in one optimizer step, over all ranks."""
+    micro_batch_size: int | None = None
+    """The most samples that a rank works on at once. Changes memory and speed, not the result."""
+    lr: float = 1e-3
+    """The peak learning rate."""
+    clip_norm: float | None = None
+    """Clip the gradient's global norm to this; by default nothing is clipped."""
+    patience: int | None = None
+    """End training after this many epochs without a better validation score."""
+    init_from: Path | None = None
+    """Start from the weights of another run: its folder, one of its checkpoints, or a safetensors file."""
+    activation_checkpointing: bool = False
+    """Recompute each block's activations in the backward pass, to save memory."""
+    deepspeed_config: Path | None = None
+    """A DeepSpeed JSON file, for the deepspeed and torchrun launchers."""
+    stop_at_step: int | None = None
+    """Save a checkpoint and exit 0 after this step. The schedule is not shortened."""
+    time_limit: float | str | None = None
+    """Save and exit before the launch has lasted this long: seconds, or [D-]HH:MM:SS."""
+    log_every: int = 1
+    """Optimizer steps between rows of metrics.jsonl."""
+    checkpoint_every: int | None = None
+    """Optimizer steps between checkpoints, besides one after each epoch."""
+    checkpoint_minutes: float = 10.0
+    """The longest time between checkpoints."""
+    keep_checkpoints: int = 3
+    """How many of the latest checkpoints stay, besides the best."""
+
+    def __post_init__(self) -> None:
+        self.require_positive(
+            *("epochs", "batch_size", "micro_batch_size", "lr", "patience", "stop_at_step"),
+            *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+        )
+        self.require_positive("clip_norm", or_zero=True)
+        if not 0 <= self.seed < 2**32:
+            raise ShardwiseError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        if isinstance(self.time_limit, str):
+            self.time_limit = _seconds(self.time_limit)
+        self.require_positive("time_limit")
+        for name in ("output", "init_from", "deepspeed_config"):
+            if path := getattr(self, name):
+                setattr(self, name, Path(path).expanduser())
+
+    def require_positive(self, *names: str, or_zero: bool = False) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (0 < value < math.inf or (or_zero and value == 0)):
+                raise ShardwiseError(f"{name} must be {'zero or ' if or_zero else ''}positive, not {value}.")
+
+    def accelerator_arguments(self) -> dict[str, Any]:
+        names = ("seed", "micro_batch_size", "clip_norm", "activation_checkpointing", "deepspeed_config")
+        return {name: getattr(self, name) for name in names}
+
+    def resolved(self) -> dict[str, Any]:
+        """Plain values that reproduce the run from any working folder, into a new run folder."""
+        return _plain(asdict(self) | {"output": None})
+
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def parse_config(config_type: type[Config], arguments: Sequence[str], description: str | None = None) -> Config:
+    """Read `--config` files and flags from left to right; later values win."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = ArgumentParser(description=description, usage="%(prog)s [options]", exit_on_error=False)
+    parser.add_argument("--config", action="config", help="A YAML file of these options. Repeat it to add layers.")
+    parser.add_argument("--local_rank", type=int, help=SUPPRESS, default=SUPPRESS)  # the deepspeed launcher passes it
+    parser.add_class_arguments(config_type, help="Options")
+    try:
+        values = parser.instantiate(parser.parse_args(list(arguments)))
+    except (ArgumentError, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise ShardwiseError(str(error)) from error
+    return config_type(**{key: value for key, value in vars(values).items() if key not in ("config", "local_rank")})
+
+
+def _seconds(duration: str) -> float:
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", duration)):
+        raise ShardwiseError(f"time_limit must be a number of seconds or [D-]HH:MM:SS, not {duration!r}.")
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value.expanduser().resolve()) if isinstance(value, Path) else value

@@ -1,0 +1,73 @@
+"""One small all-reduce a step carries the loss and every reason to save or stop.
+
+Its result is read a step late, when it has long arrived, so neither a rank nor a GPU waits for it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from shardwise.collectives import ranks
+
+
+class Votes(NamedTuple):
+    """One rank's view going in; coming out, whether any rank said so."""
+
+    signal: bool = False
+    out_of_time: bool = False
+    checkpoint_due: bool = False
+    slow_step: bool = False
+    """Steps take so long that reading at once costs nothing, and reading late could outlast a grace period."""
+
+
+@dataclass
+class _Round:
+    values: torch.Tensor
+    wait: Callable[[], object] | None
+    on_loss: Callable[[float], None] | None
+
+
+class Agreement:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pending: _Round | None = None
+        self._read_at_once = True
+
+    def exchange(
+        self, votes: Votes, loss_share: torch.Tensor | None = None, on_loss: Callable[[float], None] | None = None
+    ) -> Votes:
+        """Start a round, and return the votes of the rounds that are due. `on_loss` gets this round's summed loss."""
+        results = [self.settle()]
+        on_cpu = self._device.type == "cpu"
+        values = torch.tensor([0.0, *votes], pin_memory=not on_cpu).to(self._device, non_blocking=True)
+        if loss_share is not None:
+            values[0] = loss_share
+        wait: Callable[[], object] | None = None
+        if ranks() > 1 and (work := dist.all_reduce(values, async_op=on_cpu)):
+            wait = work.wait
+        if not on_cpu:
+            values = values.to("cpu", non_blocking=True)
+            copied = torch.Event(self._device)
+            copied.record()
+            wait = copied.synchronize
+        self._pending = _Round(values, wait, on_loss)
+        if self._read_at_once:
+            results.append(self.settle())
+        return Votes(*map(any, zip(*results, strict=True)))
+
+    def settle(self) -> Votes:
+        """Read the round that is under way, if there is one. Reasons last, so a caller may drop its votes."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return Votes()
+        if pending.wait:
+            pending.wait()
+        loss, *counts = pending.values.tolist()
+        if pending.on_loss:
+            pending.on_loss(loss)
+        votes = Votes(*map(bool, counts))
+        self._read_at_once = votes.slow_step
+        return votes

@@ -1,0 +1,77 @@
+"""What a run prints: one bar on a terminal, plain lines elsewhere, and a log file that takes third-party chatter too."""
+
+import logging
+import sys
+import time
+from contextlib import suppress
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 10
+
+logger = logging.getLogger(__name__)
+_to_file = MemoryHandler(capacity=1)  # holds records until it has a target
+
+
+class _Screen(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        stream = sys.stderr if label else sys.stdout
+        with suppress(OSError):  # a launcher that has died takes its pipes with it, and the run must still save
+            tqdm.write(label + self.format(record), file=stream)
+            stream.flush()
+
+
+def start_logging(is_main: bool) -> None:
+    """Rank 0 speaks for all; the others report only errors."""
+    ours = logging.getLogger("shardwise")
+    ours.setLevel(logging.INFO)
+    ours.handlers = [_Screen(logging.INFO if is_main else logging.ERROR)]
+    _to_file.setLevel(logging.INFO if is_main else logging.ERROR)
+    logging.getLogger().addHandler(_to_file)
+    logging.captureWarnings(True)
+
+
+def log_to_file(path: Path) -> None:
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _to_file.setTarget(handler)
+    _to_file.flush()
+
+
+class ProgressDisplay:
+    def __init__(self, first_step: int, total_steps: int, epochs: int) -> None:
+        self._first_step, self._total_steps, self._epochs = first_step, total_steps, epochs
+        self._started = self._last_line = time.monotonic()
+        self._bar = tqdm(
+            initial=first_step,
+            total=total_steps,
+            unit="step",
+            file=sys.stdout,
+            disable=not sys.stdout.isatty(),
+            dynamic_ncols=True,
+            smoothing=0.02,
+            leave=False,
+        )
+
+    def show(self, step: int, epoch: int, loss: float, lr: float) -> None:
+        if not self._bar.disable:
+            self._bar.set_description_str(f"epoch {epoch}/{self._epochs}", refresh=False)
+            self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
+            self._bar.update(step - self._bar.n)
+        now = time.monotonic()
+        if step == self._first_step + 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            line = f"step {step}/{self._total_steps}  epoch {epoch}/{self._epochs}  loss {loss:.4g}  lr {lr:.3g}"
+            if step > self._first_step + 1:
+                left = (now - self._started) / (step - self._first_step) * (self._total_steps - step)
+                line += f"  ETA {tqdm.format_interval(left)}"
+            logger.info(line, extra={"file_only": not self._bar.disable})
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._bar.close()

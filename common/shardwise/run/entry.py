@@ -1,0 +1,79 @@
+"""A recipe's process, from its flags to its exit status."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from io import StringIO
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from shardwise.backends.launcher import find_launcher, local_rank
+from shardwise.config import Config, parse_config
+from shardwise.errors import ShardwiseError
+from shardwise.run.console import start_logging
+from shardwise.run.stopping import Stop, follow_launcher
+
+_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
+
+logger = logging.getLogger(__name__)
+
+
+def run_recipe(main: Callable[[Config], None], config_type: type[Config]) -> NoReturn:
+    """Parse the command line, call `main`, and show any failure once, however many ranks meet it."""
+    start_logging(is_main=os.environ.get("RANK", "0") == "0")
+    status = 0
+    try:
+        follow_launcher(find_launcher())
+        with redirect_stdout(StringIO() if local_rank() else sys.stdout):
+            config = parse_config(config_type, sys.argv[1:], sys.modules[main.__module__].__doc__)
+        try:
+            main(config)
+        except Stop as stop:
+            status = int(stop.code or 0)
+        if dist.is_initialized():
+            dist.barrier()  # launchers kill the other ranks as soon as one exits non-zero
+            dist.destroy_process_group()
+    except KeyboardInterrupt:
+        _exit(130)
+    except Exception as error:
+        _report_once(error)
+        _exit(1)
+    sys.exit(status)
+
+
+def _report_once(error: Exception) -> None:
+    if not _is_first_to_fail():
+        return
+    rank = os.environ.get("RANK", "0")
+    if isinstance(error, ShardwiseError | OSError):
+        logger.error("%s", error)
+    elif isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER):
+        logger.error("Rank %s lost contact with another rank, which has died.", rank)
+    else:
+        logger.error("Rank %s failed.", rank, exc_info=error)
+
+
+def _is_first_to_fail() -> bool:
+    """Ranks that are not first linger, since their exit would make the launcher kill the one that is reporting."""
+    if not dist.is_initialized():
+        if local_rank():
+            time.sleep(20)  # rank 0 has most likely met the same error, and then the launcher ends this wait
+        return True
+    with suppress(dist.DistError):  # the store has gone with the rank that kept it
+        key = f"shardwise/failures/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        if dist.distributed_c10d._get_default_store().add(key, 1) == 1:
+            return True
+    time.sleep(1)
+    return False
+
+
+def _exit(status: int) -> NoReturn:
+    """Skip Python's clean-up, which can wait for ever on a collective that another rank will not join."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,48 @@
+"""Which changes leave a run the same experiment."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import ShardwiseError
+
+# Files may move between machines: their contents are compared instead, through the run's identity.
+_MAY_CHANGE = {
+    *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config", "init_from"),
+    *("stop_at_step", "time_limit", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("data.path", "data.download", "data.workers"),
+}
+
+
+def check_same_experiment(folder: Path, stored: dict[str, Any], given: dict[str, Any]) -> None:
+    """Refuse, by name, whatever differs. A key that the stored run lacks was added by a later release."""
+    before, now = dict(_flatten(stored)), dict(_flatten(given))
+    differences = [
+        _describe(key, before[key], now.get(key, "absent"))
+        for key in before
+        if key not in _MAY_CHANGE
+        and before[key] != now.get(key, "absent")
+        and not (key == "epochs" and now[key] > before[key])
+    ]
+    if differences:
+        raise ShardwiseError(
+            f"{folder} holds another experiment: {'; '.join(differences)}. Use the same settings to resume it, "
+            "or another --output; --init_from starts a new run from its weights."
+        )
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _describe(key: str, before: Any, now: Any) -> str:
+    if isinstance(before, list) and isinstance(now, list) and max(len(before), len(now)) > 8:
+        if len(before) != len(now):
+            return f"{key} had {len(before)} entries and now has {len(now)}"
+        index = next(i for i, (old, new) in enumerate(zip(before, now, strict=True)) if old != new)
+        return _describe(f"{key}[{index}]", before[index], now[index])
+    return f"{key} was {before} and is now {now}"

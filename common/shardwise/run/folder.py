@@ -1,0 +1,87 @@
+"""The run folder: who may write to it, and the records that lie in it. Rank 0 alone uses it."""
+
+import fcntl
+import json
+import time
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+import yaml
+
+from shardwise.checkpoints.model_file import MODEL_FILE
+from shardwise.errors import ShardwiseError
+from shardwise.files import write_json, write_text
+from shardwise.run.experiment import check_same_experiment
+
+FORMAT = 1
+
+
+def new_folder_name(recipe: str, launcher: psutil.Process) -> Path:
+    """Named after the launcher, so that workers which it restarts find the same folder and resume."""
+    started = time.strftime("%Y%m%d-%H%M%S", time.localtime(launcher.create_time()))
+    return Path("runs", f"{recipe}-{started}-{launcher.pid}")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.model = path / MODEL_FILE
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.log = path / "train.log"
+        self._record = path / "run.json"
+        self._config = path / "config.yaml"
+        self._lock: IO[str] | None = None
+
+    def claim(self, config: dict[str, Any], identity: dict[str, Any] | None = None) -> None:
+        """Take the folder for this job, if it is free and holds nothing or the same experiment. Changes no record."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ShardwiseError(f"--output {self.path} is a file, not a folder.")
+        if not self._record.exists():
+            for path in (self._config, self.metrics, self.summary, self.model, self.checkpoints):
+                if path.exists():
+                    raise ShardwiseError(
+                        f"{self.path} is not a Shardwise run, and its {path.name} would be overwritten."
+                    )
+        self._take_lock()
+        if self._record.exists():
+            record = _read_json(self._record)
+            if record["format"] > FORMAT:
+                raise ShardwiseError(f"{self.path} has format {record['format']}, which needs a newer Shardwise.")
+            check_same_experiment(self.path, record["config"], config)
+            if identity is not None:
+                check_same_experiment(self.path, record["identity"], identity)
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def read_summary(self) -> dict[str, Any]:
+        return _read_json(self.summary) if self.summary.exists() else {}
+
+    def write_records(
+        self, recipe: str, config: dict[str, Any], identity: dict[str, Any], launch: dict[str, Any]
+    ) -> None:
+        write_json(self._record, {"format": FORMAT, "recipe": recipe, "config": config, "identity": identity})
+        write_text(self._config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        write_text(self.path / "launch.yaml", yaml.safe_dump(launch, sort_keys=False, allow_unicode=True))
+
+    def _take_lock(self) -> None:
+        """The system drops the lock with the process, so a killed job leaves none behind."""
+        if self._lock:
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = (self.path / ".lock").open("a")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ShardwiseError(f"Another job is using {self.path}. Wait for it, or give another --output.") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ShardwiseError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,88 @@
+"""Tells the user, and the run folder, how training goes."""
+
+import logging
+import time
+from typing import Any
+
+from shardwise.backends.accelerator import Accelerator
+from shardwise.collectives import from_each_rank
+from shardwise.config import RunConfig
+from shardwise.files import flush_to_disk, write_json
+from shardwise.run import metrics_log, report
+from shardwise.run.console import ProgressDisplay
+from shardwise.run.curves import plot_curves
+from shardwise.run.folder import RunFolder
+from shardwise.run.progress import Progress
+
+_SECONDS_BETWEEN_PLOTS = 120
+
+logger = logging.getLogger(__name__)
+
+
+class Journal:
+    """All ranks may call every method; rank 0 writes."""
+
+    def __init__(
+        self, folder: RunFolder, accelerator: Accelerator, config: RunConfig, progress: Progress, setup: dict[str, Any]
+    ) -> None:
+        self._folder, self._accelerator, self._config, self._progress = folder, accelerator, config, progress
+        self._setup, self._is_main = setup, accelerator.is_main_process
+        self._plotted_at = time.monotonic()
+        self._display: ProgressDisplay | None = None
+        if self._is_main:
+            metrics_log.rewind(folder.metrics, progress.step, progress.epochs_done)
+            self._display = ProgressDisplay(progress.step, config.epochs * len(accelerator.loaders[0]), config.epochs)
+
+    def step(self, step: int, epoch: int, loss: float, lr: float) -> None:
+        if self._display:
+            self._display.show(step, epoch, loss, lr)
+            if step % self._config.log_every == 0:
+                metrics_log.append_row(self._folder.metrics, {"step": step, "epoch": epoch, "loss": loss, "lr": lr})
+
+    def validation(self, step: int, epoch: int, metrics: dict[str, float], is_best: bool) -> None:
+        if self._is_main:
+            metrics_log.append_row(self._folder.metrics, {"step": step, "epoch": epoch} | metrics)
+            shown = report.format_metrics({key: value for key, value in metrics.items() if key != "val/samples"})
+            logger.info("epoch %d/%d  %s%s", epoch, self._config.epochs, shown, "  (best)" if is_best else "")
+            if time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS:
+                self._plot()
+
+    def flush(self) -> None:
+        """A checkpoint must not reach the disk ahead of the rows that lead up to it."""
+        if self._is_main:
+            flush_to_disk(self._folder.metrics)
+
+    def summarise(self, status: str, samples_per_second: float | None, metrics: dict[str, float]) -> None:
+        """Write summary.json. A failed run asks the other ranks nothing: they may be gone."""
+        measured = report.measure_rank(self._accelerator)
+        ranks = [measured] if status == "failed" else from_each_rank(measured)
+        if not self._display:
+            return
+        best = self._progress.best
+        summary = {
+            "status": status,
+            **self._setup,
+            "epochs": self._config.epochs,
+            "steps": self._progress.step,
+            "best_epoch": best and best.epoch,
+            "samples_per_second": samples_per_second or self._folder.read_summary().get("samples_per_second"),
+            "seconds": measured["seconds"],
+            "peak_memory_bytes": max(rank["peak_memory_bytes"] for rank in ranks),
+            "bytes_sent_per_step": None,
+            "ranks": ranks,
+            "metrics": (best.metrics if best else {}) | metrics,
+        }
+        if status != "running":
+            self._display.close()
+        if status not in ("running", "failed"):
+            for line in report.cost_line(summary).splitlines():
+                logger.info(line)
+        if status == "finished":  # the summary comes last, since nothing is written after it says this
+            self._plot()
+        write_json(self._folder.summary, summary)
+        if status not in ("running", "finished"):
+            self._plot()
+
+    def _plot(self) -> None:
+        plot_curves(metrics_log.read_rows(self._folder.metrics), self._folder.path / "curves.png")
+        self._plotted_at = time.monotonic()

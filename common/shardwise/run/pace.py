@@ -1,0 +1,55 @@
+"""How fast the run goes, and what follows from that: when a checkpoint is due, and when time runs out."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardwise.config import RunConfig
+
+_SLOW_STEP_SECONDS = 0.5
+_SECONDS_TO_EXIT = 3
+_ASSUMED_BYTES_PER_SECOND = 200e6
+
+
+class Pace:
+    def __init__(self, config: RunConfig, launched_at: float, checkpoint_bytes: int) -> None:
+        self._deadline = launched_at + float(config.time_limit or "inf")
+        self._checkpoint_interval = 60 * config.checkpoint_minutes
+        self._save_seconds = checkpoint_bytes / _ASSUMED_BYTES_PER_SECOND  # until a save has been timed
+        self._saved_at = self._step_started = time.monotonic()
+        self._steps: list[tuple[int, float]] = []  # samples and seconds: of the first step, and of all the others
+        self._last_seconds = 0.0
+
+    def start_step(self) -> None:
+        self._step_started = time.monotonic()
+
+    def end_step(self, trained_samples: int = 0) -> None:
+        self._last_seconds = time.monotonic() - self._step_started
+        if trained_samples:
+            samples, seconds = self._steps.pop() if len(self._steps) == 2 else (0, 0.0)
+            self._steps.append((samples + trained_samples, seconds + self._last_seconds))
+        self.start_step()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._saved_at = self._step_started = time.monotonic()
+        self._save_seconds = self._saved_at - started
+
+    @property
+    def samples_per_second(self) -> float | None:
+        """Leaves out the first step, which compiles and allocates, unless it is the only one."""
+        return self._steps[-1][0] / self._steps[-1][1] if self._steps else None
+
+    @property
+    def slow_step(self) -> bool:
+        return self._last_seconds > _SLOW_STEP_SECONDS
+
+    @property
+    def checkpoint_due(self) -> bool:
+        return time.monotonic() + 2 * self._last_seconds >= self._saved_at + self._checkpoint_interval
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.time() + 2 * (self._last_seconds + self._save_seconds) + _SECONDS_TO_EXIT >= self._deadline

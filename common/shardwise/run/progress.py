@@ -1,0 +1,36 @@
+"""Where a run stands. Checkpoints store this as it is."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.checkpoints.store import checkpoint_name
+
+
+@dataclass
+class Best:
+    step: int
+    epoch: int
+    score: float | None
+    """Lower is better. None for a run that does not validate, whose best epoch is its latest."""
+    metrics: dict[str, float]
+
+    @property
+    def checkpoint(self) -> str:
+        return checkpoint_name(self.step, self.epoch)
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epochs_done: int = 0
+    batches_done: int = 0
+    """Global batches of the epoch under way. With the seed, this is the whole position in the data."""
+    best: Best | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Progress":
+        return cls(**stored | {"best": Best(**stored["best"]) if stored["best"] else None})
+
+    @property
+    def checkpoint(self) -> str:
+        return checkpoint_name(self.step, self.epochs_done)

@@ -1,0 +1,85 @@
+"""What a run says of itself: its opening lines, launch.yaml and summary.json."""
+
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.backends.accelerator import Accelerator
+from shardwise.backends.host import peak_memory_bytes
+
+_LIBRARIES = ("shardwise", "torch", "accelerate", "deepspeed", "neuraloperator", "numpy")
+
+
+def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
+    """What the run really got, read from the prepared objects and not from the config."""
+    device, backend = accelerator.device, accelerator.backend
+    return {
+        "backend": backend.name,
+        "processes": accelerator.num_processes,
+        "device": "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
+        "threads": torch.get_num_threads(),
+        "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
+        "activation_checkpointing": accelerator.recomputes,
+        "compiled": accelerator.compiles,
+        "micro_batch_size": accelerator.loaders[0].plan.micro_batch_size,
+        "accumulation": accelerator.loaders[0].plan.accumulation,
+        "parameters": sum(map(prod, backend.shapes.values())),
+        "local_parameters": backend.local_parameters(),
+    }
+
+
+def opening_lines(accelerator: Accelerator, setup: dict[str, Any], epochs: int, data: str, output: Path) -> list[str]:
+    loader = accelerator.loaders[0]
+    extras = [name.replace("_", " ") for name in ("activation_checkpointing", "compiled") if setup[name]]
+    fields = {
+        "backend": f"{setup['backend']}, {setup['processes']} rank(s) on {setup['device']}, "
+        f"{setup['threads']} thread(s) each",
+        "precision": ", ".join([setup["precision"], *extras]),
+        "batch": f"{loader.plan}; {epochs} epoch(s) of {len(loader)} step(s)",
+        "parameters": f"{setup['parameters']:,} in all, {setup['local_parameters']:,} on rank 0",
+        "data": data,
+        "output": output,
+    }
+    return [f"{name:<11}{value}" for name, value in fields.items() if value]
+
+
+def describe_launch(accelerator: Accelerator) -> dict[str, Any]:
+    launcher = accelerator.launcher
+    return {
+        "launcher": launcher.name,
+        "launcher_config_file": launcher.config_file and str(launcher.config_file),
+        "launcher_config": launcher.file_settings,
+        "launcher_flags": launcher.flags,
+        "deepspeed_config": accelerator.backend.settings(),
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        "git_commit": _git_commit(Path(sys.argv[0]).resolve().parent),
+    }
+
+
+def measure_rank(accelerator: Accelerator) -> dict[str, Any]:
+    seconds = {phase: round(spent, 4) for phase, spent in accelerator.clock.seconds.items()}
+    return {"peak_memory_bytes": peak_memory_bytes(accelerator.device), "seconds": seconds}
+
+
+def cost_line(summary: dict[str, Any]) -> str:
+    phases = ", ".join(f"{phase.replace('_', ' and ')} {spent:.1f} s" for phase, spent in summary["seconds"].items())
+    memory = " / ".join(f"{rank['peak_memory_bytes'] / 2**30:.2f}" for rank in summary["ranks"][:8])
+    return f"{summary['samples_per_second'] or 0:,.1f} samples/s; peak memory per rank {memory} GiB\n{phases}"
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in metrics.items())
+
+
+def _git_commit(folder: Path) -> str | None:
+    command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,273 @@
+"""The run object: all that a recipe needs around its loop."""
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from shardwise.backends.accelerator import Accelerator
+from shardwise.backends.loader import ShardedLoader
+from shardwise.checkpoints.registered import Stateful
+from shardwise.checkpoints.training_state import TrainingState
+from shardwise.collectives import from_each_rank, on_main_rank
+from shardwise.config import RunConfig
+from shardwise.errors import ShardwiseError
+from shardwise.run import report
+from shardwise.run.agreement import Agreement, Votes
+from shardwise.run.console import log_to_file
+from shardwise.run.folder import RunFolder, new_folder_name
+from shardwise.run.history import History
+from shardwise.run.journal import Journal
+from shardwise.run.pace import Pace
+from shardwise.run.progress import Best, Progress
+from shardwise.run.stopping import EXIT_INTERRUPTED, SignalWatch, Stop
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """Logs, saves, resumes and stops a training loop without hiding it. Every rank makes the same calls."""
+
+    def __init__(self, accelerator: Accelerator, config: RunConfig) -> None:
+        self._accelerator, self._config, self._clock = accelerator, config, accelerator.clock
+        self._recipe = Path(sys.argv[0]).stem
+        self.folder = config.output or on_main_rank(
+            lambda: new_folder_name(self._recipe, accelerator.launcher.outermost)
+        )
+        self.progress = Progress()
+        self._folder = RunFolder(self.folder)
+        self._registered: dict[str, Stateful] = {}
+        self._agreement = Agreement(accelerator.device)
+        self._test_metrics: dict[str, float] = {}
+        self._started = self._in_epoch = self._in_batches = False
+
+    def __enter__(self) -> Self:
+        # Before data and model are built, so that a clash is reported at once. A new folder waits for `start`.
+        on_main_rank(lambda: self._folder.claim(self._config.resolved()) if self.folder.exists() else None)
+        return self
+
+    def register(self, name: str, owner: Stateful) -> None:
+        """Have checkpoints carry an object's `state_dict()`. Call this before `start`."""
+        if self._started or name in self._registered:
+            raise ShardwiseError(f"Register {name!r} once, and before run.start().")
+        self._registered[name] = owner
+
+    def start(self, data: str = "", identity: Mapping[str, Any] = {}, export: Mapping[str, Any] = {}) -> None:
+        """Open the run folder and resume from it, once everything has been prepared.
+
+        Args:
+            data: One line on the data, for the log.
+            identity: JSON values outside the config that a resumed run must share, such as a vocabulary.
+            export: JSON values that using the model needs, to be stored in model.safetensors.
+        """
+        accelerator, config, resolved = self._accelerator, self._config, self._config.resolved()
+        if not accelerator.loaders or not len(accelerator.loaders[0]):
+            raise ShardwiseError("There is no batch to train on. Prepare a training loader before run.start().")
+        identity = json.loads(json.dumps({**identity, "steps_per_epoch": len(accelerator.loaders[0])}))
+        on_main_rank(lambda: self._folder.claim(resolved, identity))
+        previous = on_main_rank(self._folder.read_summary)
+        if previous.get("status") == "finished" and previous["epochs"] >= config.epochs:
+            logger.info("%s is already finished; a larger --epochs would carry it on.", self.folder)
+            logger.info(report.format_metrics(previous["metrics"]))
+            raise Stop("finished", 0)
+
+        setup = report.describe_setup(accelerator)
+        for line in report.opening_lines(accelerator, setup, config.epochs, data, self.folder):
+            logger.info(line)
+        about = {"recipe": self._recipe, "config": resolved, **export}
+        state = TrainingState(accelerator, self._registered)
+        self._history = History(self._folder, config, accelerator.backend, state, about)
+        self._clock.enter("loading")
+        self.progress = self._history.restore()
+        self._clock.enter("other")
+        if self._history.latest:
+            logger.info("Resuming after step %d, from %s.", self.progress.step, self._history.latest)
+        if (config.stop_at_step or math.inf) <= self.progress.step < config.epochs * len(accelerator.loaders[0]):
+            logger.info(
+                "The run has reached --stop_at_step %d. Raise it or leave it out to go on.", config.stop_at_step
+            )
+            raise Stop("stopped", 0)
+
+        on_main_rank(
+            lambda: self._folder.write_records(self._recipe, resolved, identity, report.describe_launch(accelerator))
+        )
+        log_to_file(self._folder.log)
+        self._pace = Pace(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
+        self._journal = Journal(self._folder, accelerator, config, self.progress, setup)
+        self._signals = SignalWatch()
+        self._started = True
+        self._journal.summarise("running", None, {})
+
+    # Training
+
+    def epochs(self) -> Iterator[int]:
+        """The epochs that remain, counted from 1. Each ends in a checkpoint."""
+        progress, patience = self.progress, self._config.patience or math.inf
+        while progress.epochs_done < self._config.epochs:
+            if progress.best and progress.epochs_done - progress.best.epoch >= patience:
+                logger.info("No better score for %d epoch(s): training ends here.", patience)
+                return
+            self._in_epoch = True
+            yield progress.epochs_done + 1
+            self._close_epoch()
+            if progress.step == self._config.stop_at_step and progress.epochs_done < self._config.epochs:
+                self._stop("stopped", 0, "Stopped as asked")
+
+    def batches(self, loader: ShardedLoader) -> Iterator[Any]:
+        """This rank's micro-batches of what remains of the epoch."""
+        loader.set_epoch(self.progress.epochs_done, self.progress.batches_done)
+        self._accelerator.backend.model.train()
+        self._pace.start_step()
+        self._clock.enter("data")
+        for batch in loader:
+            micro_batch, lr = self._accelerator.micro_batch, self._accelerator.backend.optimizer.param_groups[0]["lr"]
+            self._clock.enter("forward_backward")
+            self._in_batches = True
+            yield batch
+            self._in_batches = False
+            if micro_batch and micro_batch.closes_batch:
+                self._clock.enter("other")
+                self._close_step(float(lr), micro_batch.batch_samples, len(loader))
+            self._clock.enter("data")
+        self._clock.enter("other")
+
+    def _close_step(self, lr: float, samples: int, steps_per_epoch: int) -> None:
+        progress, config = self.progress, self._config
+        progress.step += 1
+        progress.batches_done += 1
+        self._pace.end_step(samples)
+        record = partial(self._record_step, progress.step, progress.epochs_done + 1, lr)
+        agreed = self._agreement.exchange(self._votes(), self._accelerator.loss_share, record)
+        self._stop_if_asked(agreed)
+        if progress.batches_done == steps_per_epoch:
+            return  # validation and the epoch's checkpoint come next
+        if progress.step == config.stop_at_step:
+            self._stop("stopped", 0, "Stopped as asked")
+        if agreed.checkpoint_due or (config.checkpoint_every and progress.step % config.checkpoint_every == 0):
+            self._save()
+
+    def _record_step(self, step: int, epoch: int, lr: float, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise self._diverged(step, f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}")
+        self._journal.step(step, epoch, loss, lr)
+
+    def _close_epoch(self) -> None:
+        progress = self.progress
+        progress.epochs_done, progress.batches_done, self._in_epoch = progress.epochs_done + 1, 0, False
+        if progress.best is None or progress.best.score is None:
+            progress.best = Best(progress.step, progress.epochs_done, None, {})
+        self._save()
+
+    # Evaluation
+
+    @torch.no_grad()
+    def evaluate(self, loader: ShardedLoader, measure: Callable[[Any], Mapping[str, torch.Tensor]]) -> dict[str, float]:
+        """The mean over all samples of what `measure` returns as means over a micro-batch, and the `samples` count."""
+        model = self._accelerator.backend.model
+        was_training = model.training
+        model.eval()
+        self._clock.enter("evaluation")
+        loader.set_epoch(0)
+        self._pace.start_step()
+        sums: dict[str, torch.Tensor] = {}
+        samples = 0
+        for batch in loader:
+            micro_batch, means = self._accelerator.micro_batch, measure(batch)
+            assert micro_batch
+            samples += micro_batch.samples
+            for key, mean in means.items():
+                sums[key] = sums.get(key, 0) + mean.double() * micro_batch.samples
+            if not self._in_batches:  # inside a step, there is no consistent state to save
+                self._pace.end_step()
+                self._stop_if_asked(self._agreement.exchange(self._votes()))
+        parts = from_each_rank({key: total.item() for key, total in sums.items()} | {"samples": samples})
+        samples = sum(part["samples"] for part in parts)
+        model.train(was_training)
+        self._clock.enter("other")
+        return {key: sum(part[key] for part in parts) / samples for key in sums} | {"samples": samples}
+
+    def validate(self, metrics: Mapping[str, float], score: str, higher_is_better: bool = False) -> None:
+        """Log the epoch's validation metrics. The one named by `score` picks the best epoch."""
+        self._agreement.settle()
+        progress = self.progress
+        # Rank 0's numbers decide, so that no rank can come to another conclusion.
+        logged = on_main_rank(lambda: {f"val/{key}": value for key, value in metrics.items()})
+        value = -logged[f"val/{score}"] if higher_is_better else logged[f"val/{score}"]
+        if not math.isfinite(value):
+            raise self._diverged(progress.step, f"val/{score} is NaN or infinite")
+        is_best = progress.best is None or progress.best.score is None or value < progress.best.score
+        if is_best:
+            progress.best = Best(progress.step, progress.epochs_done + 1, value, logged)
+        self._journal.validation(progress.step, progress.epochs_done + 1, logged, is_best)
+
+    def load_best(self) -> None:
+        """End training, and put the best epoch's weights into the model."""
+        if self._in_epoch:  # the recipe left its loop by `break`
+            self._close_epoch()
+        self._history.load_best()
+
+    def report_test(self, metrics: Mapping[str, float]) -> None:
+        logged = {f"test/{key}": value for key, value in metrics.items()}
+        self._test_metrics |= logged
+        logger.info(report.format_metrics(logged))
+
+    # Saving and stopping
+
+    def _votes(self) -> Votes:
+        return Votes(self._signals.received, self._pace.out_of_time, self._pace.checkpoint_due, self._pace.slow_step)
+
+    def _stop_if_asked(self, agreed: Votes) -> None:
+        if agreed.signal or agreed.out_of_time:
+            self._stop("interrupted", EXIT_INTERRUPTED, "Interrupted" if agreed.signal else "The time limit is near")
+
+    def _stop(self, status: str, code: int, reason: str) -> None:
+        self._save()
+        logger.info(
+            "%s: step %d is saved. Run again with --output %s to go on.", reason, self.progress.step, self.folder
+        )
+        raise Stop(status, code)
+
+    def _save(self) -> None:
+        self._agreement.settle()  # a step is saved only when its loss is known to be finite
+        if self._history.has(self.progress):
+            return
+        self._clock.enter("checkpoint")
+        with self._pace.saving():
+            self._journal.flush()
+            try:
+                self._history.save(self.progress)
+            except FloatingPointError as error:
+                raise self._diverged(self.progress.step, str(error)) from error
+        self._clock.enter("other")
+
+    def _diverged(self, step: int, cause: str) -> ShardwiseError:
+        kept = f"The last good checkpoint is {self._history.latest}." if self._history.latest else "Nothing was saved."
+        return ShardwiseError(f"Training diverged at step {step}: {cause}. {kept}")
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if not self._started:
+                return
+            if error is None or isinstance(error, Stop):
+                if error is None and self._in_epoch:
+                    self._close_epoch()
+                self._agreement.settle()
+                self._journal.summarise(
+                    error.status if error else "finished", self._pace.samples_per_second, self._test_metrics
+                )
+                return
+            with suppress(OSError):  # a full disk must not hide the first error
+                self._journal.summarise("failed", self._pace.samples_per_second, {})
+            if isinstance(error, FloatingPointError):
+                self._agreement.settle()
+                raise self._diverged(self.progress.step + 1, str(error)) from error
+        finally:
+            self._folder.release()

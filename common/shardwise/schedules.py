@@ -1,0 +1,18 @@
+"""Learning-rate schedules, counted in optimizer steps."""
+
+import math
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+
+def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0) -> LambdaLR:
+    """Rise linearly from the first step, then follow a cosine that reaches zero as the run ends."""
+
+    def factor(steps_done: int) -> float:
+        if steps_done < warmup_steps:
+            return (steps_done + 1) / warmup_steps
+        progress = (steps_done - warmup_steps) / max(1, total_steps - warmup_steps)
+        return (1 + math.cos(math.pi * min(1.0, progress))) / 2
+
+    return LambdaLR(optimizer, factor)

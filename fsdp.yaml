@@ -1,0 +1,1 @@
+accelerate_configs/fsdp.yaml

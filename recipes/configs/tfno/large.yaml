@@ -1,0 +1,8 @@
+# The model that needs sharding: 469 million real parameters, 7.5 GB with gradients and Adam's state.
+epochs: 100
+batch_size: 10
+model:
+  n_modes: [64, 64]
+  hidden_channels: 256
+  projection_channel_ratio: 2  # 512 channels
+  rank: 0.42

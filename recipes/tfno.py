@@ -1,0 +1,83 @@
+"""Train a Tucker-factorised Fourier neural operator on Darcy flow, and test it zero-shot on finer grids."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from shardwise import Accelerator, Run, RunConfig, run_recipe, warmup_cosine
+from shardwise.data.darcy import DarcyConfig, load_darcy
+from shardwise.field_plot import plot_fields
+from shardwise.models.tfno import TFNO, TFNOConfig, relative_h1, relative_l2
+
+
+@dataclass
+class Config(RunConfig):
+    epochs: int = 60
+    batch_size: int = 32
+    lr: float = 8e-3
+    weight_decay: float = 1e-4
+    """Adam's L2 penalty."""
+    warmup_steps: int = 0
+    """Optimizer steps over which the learning rate rises, before its cosine."""
+    model: TFNOConfig = field(default_factory=TFNOConfig)
+    data: DarcyConfig = field(default_factory=DarcyConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("weight_decay", "warmup_steps", or_zero=True)
+
+
+def main(config: Config) -> None:
+    accelerator = Accelerator(**config.accelerator_arguments())
+    with Run(accelerator, config) as run:
+        data = load_darcy(config.data, dimensions=len(config.model.n_modes))
+        normalizer = data.normalizer
+        train = DataLoader(data.train, config.batch_size, shuffle=True)
+        validation = DataLoader(data.validation, config.batch_size)
+        model = TFNO(config.model, data.in_channels, data.out_channels)
+        optimizer = torch.optim.Adam(model.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
+        scheduler = warmup_cosine(optimizer, config.epochs * len(train), config.warmup_steps)
+        model, optimizer, scheduler, train, validation = accelerator.prepare(
+            model, optimizer, scheduler, train, validation
+        )
+
+        def predict(x: Tensor) -> Tensor:
+            return normalizer.decode_target(model(normalizer.encode_input(x)))
+
+        def errors(batch: list[Tensor]) -> dict[str, Tensor]:
+            """Relative errors in physical units, named by the grid's resolution."""
+            x, y = batch
+            prediction, size = predict(x), y.shape[-1]
+            return {f"l2_{size}": relative_l2(prediction, y), f"h1_{size}": relative_h1(prediction, y)}
+
+        channels = {"in_channels": data.in_channels, "out_channels": data.out_channels}
+        run.start(
+            data=data.description,
+            identity={"data": data.fingerprint},
+            export={**channels, "normalizer": normalizer.to_dict()},
+        )
+        for _ in run.epochs():
+            for x, y in run.batches(train):
+                with accelerator.accumulate(model):
+                    loss = relative_h1(model(normalizer.encode_input(x)), normalizer.encode_target(y))
+                    accelerator.backward(loss)
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+            run.validate(run.evaluate(validation, errors), score=f"l2_{data.resolution}")
+
+        run.load_best()
+        for size, test in data.test.items():
+            run.report_test(run.evaluate(accelerator.prepare(DataLoader(test, config.batch_size)), errors))
+            x, y = test[: min(3, train.plan.micro_batch_limit)]
+            with torch.no_grad():  # on every rank, since a sharded model needs them all
+                prediction = predict(x.to(accelerator.device)).cpu()
+            if accelerator.is_main_process:
+                title = f"Test samples at resolution {size}, trained at {data.resolution}"
+                plot_fields(run.folder / f"predictions_{size}.png", x, y, prediction, title)
+
+
+if __name__ == "__main__":
+    run_recipe(main, Config)
