@@ -4,14 +4,14 @@ A field is (*grid, batch, channels). Its spectrum is (2, *modes, batch, channels
 half of the last axis's frequencies. In these layouts each stage of a transform is one matrix product, with no copy.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from shardwise.models.tfno.products import as_real_matrix, multiply
+from shardwise.models.tfno.constants import constant
+from shardwise.models.tfno.products import along_axes
 
 # A DFT matrix costs in proportion to the modes kept, and an FFT does not. This is about where they cross.
 MAX_MATRIX_MODES = 96
@@ -28,10 +28,7 @@ def to_spectrum(field: Tensor, modes: Sequence[int]) -> Tensor:
     *grid, batch, channels = field.shape
     if _prefers_fft(modes, batch):
         return _fft(field, modes)
-    values = field
-    for axis in reversed(range(len(grid))):
-        values = _transform_axis(values, axis, grid, modes, batch * channels, inverse=False)
-    return values.view(2, *modes, batch, channels)
+    return _by_matrices(field, grid, modes, False, (2, *modes, batch, channels))
 
 
 def to_field(spectrum: Tensor, grid: Sequence[int]) -> Tensor:
@@ -39,23 +36,24 @@ def to_field(spectrum: Tensor, grid: Sequence[int]) -> Tensor:
     _, *modes, batch, channels = spectrum.shape
     if _prefers_fft(modes, batch):
         return _inverse_fft(spectrum, grid)
-    values = spectrum
-    for axis in range(len(grid)):
-        values = _transform_axis(values, axis, grid, modes, batch * channels, inverse=True)
-    return values.view(*grid, batch, channels)
+    return _by_matrices(spectrum, grid, modes, True, (*grid, batch, channels))
 
 
 def _prefers_fft(modes: Sequence[int], batch: int) -> bool:
     return max(modes) > MAX_MATRIX_MODES and batch > 0  # the FFT libraries refuse an empty batch
 
 
-def _transform_axis(
-    values: Tensor, axis: int, grid: Sequence[int], modes: Sequence[int], signals: int, inverse: bool
+def _by_matrices(
+    values: Tensor, grid: Sequence[int], modes: Sequence[int], inverse: bool, shape: Sequence[int]
 ) -> Tensor:
-    """One stage, in which the axes before `axis` are on the grid and those after it are modes."""
-    dft_matrix = _dft_matrix if torch.compiler.is_compiling() else _cached_dft_matrix
-    matrix = dft_matrix(grid[axis], modes[axis], axis == len(grid) - 1, inverse, values.dtype, values.device)
-    return multiply(matrix, values, (math.prod(grid[:axis]), matrix.shape[1], math.prod(modes[axis + 1 :]) * signals))
+    """At each stage, the axes in front of the transformed one are on the grid and those behind it are modes."""
+    last = len(grid) - 1
+    axes = range(last + 1) if inverse else range(last, -1, -1)
+    matrices = [
+        constant(_dft_matrix, grid[axis], modes[axis], axis == last, inverse, values.dtype, values.device)
+        for axis in axes
+    ]
+    return along_axes(values, matrices, [math.prod(grid[:axis]) for axis in axes], shape)
 
 
 def _frequencies(size: int, count: int, inverse: bool, device: torch.device) -> Tensor:
@@ -74,21 +72,14 @@ def _dft_matrix(size: int, count: int, halved: bool, inverse: bool, dtype: torch
     """Maps (point, part) to (part, mode), or back. The points of the halved axis are real, so they have one part."""
     frequencies = torch.arange(count, device=device) if halved else _frequencies(size, count, inverse, device)
     angles = (frequencies[:, None] * torch.arange(size, device=device) % size).double() * (-2 * math.pi / size)
-    matrix = as_real_matrix(angles.cos(), angles.sin()).transpose(2, 3)
+    cos, sin = angles.cos(), angles.sin()
+    matrix = torch.stack([torch.stack([cos, -sin], dim=-1), torch.stack([sin, cos], dim=-1)])
     if halved:
         matrix = matrix[..., 0]
         if inverse:
             matrix = matrix * (1 + _mirrored(size, count, device))[:, None]
     matrix = matrix.reshape(2 * count, -1)
     return (matrix.T if inverse else matrix / size).to(dtype).contiguous()
-
-
-@functools.lru_cache(maxsize=128)
-def _cached_dft_matrix(
-    size: int, count: int, halved: bool, inverse: bool, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    with torch.inference_mode(False):  # training could not use a tensor that was made in inference mode
-        return _dft_matrix(size, count, halved, inverse, dtype, device)
 
 
 def _fft(field: Tensor, modes: Sequence[int]) -> Tensor:

@@ -3,22 +3,34 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 
-@contextlib.contextmanager
-def fast_products(device: torch.device) -> Iterator[None]:
-    """Products inside are in full precision on the fastest route. Autocast is off."""
-    route = _through_onednn() if device.type == "cpu" and is_faster_and_exact() else contextlib.nullcontext()
-    with torch.autocast(device.type, enabled=False), route:
-        yield
+class FastProducts:
+    """A context in which matrix products are in full precision, even under autocast, and take the fastest route."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.contexts: list[Any] = []
+        if device.type == "cpu" and not torch.compiler.is_compiling() and is_faster_and_exact():
+            self.contexts.append(_through_onednn())
+        if torch.is_autocast_enabled(device.type):
+            self.contexts.append(torch.autocast(device.type, enabled=False))
+
+    def __enter__(self) -> None:
+        for context in self.contexts:
+            context.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for context in self.contexts:
+            context.__exit__(None, None, None)
 
 
 @functools.cache
 def is_faster_and_exact() -> bool:
     """Whether this is an AMD processor with AVX-512, for which MKL has only AVX2 kernels, and oneDNN keeps all bits."""
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     is_zen = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f") and not cpu.get("amx_tile")
     if not (is_zen and torch.backends.mkldnn.is_available()):
         return False
@@ -32,7 +44,7 @@ def is_faster_and_exact() -> bool:
 def _through_onednn() -> Iterator[None]:
     # torch hands float32 products to oneDNN only when they are allowed to use bfloat16.
     # oneDNN takes up that permission on AMX units alone, and elsewhere computes in float32.
-    setting = torch.backends.mkldnn.matmul
+    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     previous = setting.fp32_precision
     if previous == "bf16":  # set by the user or by another thread, and theirs to restore
         yield

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.models.tfno.onednn import fast_products
+from shardwise.models.tfno.onednn import FastProducts
 
-TILE_NUMBERS_PER_THREAD = 1 << 18
+TILE_NUMBERS_PER_THREAD = 1 << 19
 
 
 def mlp(points: Tensor, weights: Sequence[Tensor]) -> Tensor:
@@ -86,7 +86,7 @@ class _TiledMLP(torch.autograd.Function):
         ctx.tiles = _tiles(len(points), len(hidden_bias))
         output = points.new_empty(len(points), len(output_bias))
         kept: list[Tensor] = []
-        with fast_products(points.device):
+        with FastProducts(points.device):
             for tile in ctx.tiles:
                 hidden = F.linear(points[tile], hidden_weight, hidden_bias)
                 active = F.gelu(hidden)
@@ -103,7 +103,7 @@ class _TiledMLP(torch.autograd.Function):
         hidden_weight, _, output_weight, _ = weights
         grads = [torch.zeros_like(weight) for weight in weights]
         points_grad = points.new_empty(points.shape) if ctx.needs_input_grad[0] else None
-        with fast_products(points.device):
+        with FastProducts(points.device):
             for tile, hidden, active in zip(ctx.tiles, kept[::2], kept[1::2], strict=True):
                 hidden_grad = _mlp_backward(grad[tile], points[tile], hidden, active, output_weight, grads)
                 if points_grad is not None:
@@ -118,7 +118,7 @@ class _TiledLayer(torch.autograd.Function):
         ctx.activate, ctx.tiles = activate, _tiles(*points.shape)
         output = points.new_empty(points.shape)
         kept: list[Tensor | None] = []
-        with fast_products(points.device):
+        with FastProducts(points.device):
             for tile in ctx.tiles:
                 mixed = (convolved[tile] + bias).addmm_(points[tile], skip_weight.T)
                 mlp_input = F.gelu(mixed) if activate else mixed
@@ -140,7 +140,7 @@ class _TiledLayer(torch.autograd.Function):
         skip_weight, _, gate, hidden_weight, _, output_weight, _ = weights
         skip_grad, bias_grad, gate_grad, *mlp_grads = grads = [torch.zeros_like(weight) for weight in weights]
         points_grad, convolved_grad = points.new_empty(points.shape), points.new_empty(points.shape)
-        with fast_products(points.device):
+        with FastProducts(points.device):
             for index, tile in enumerate(ctx.tiles):
                 mixed, mlp_input, hidden, active, gated = kept[5 * index : 5 * index + 5]
                 gated_grad = torch.ops.aten.gelu_backward(grad[tile], gated) if ctx.activate else grad[tile]

@@ -1,48 +1,60 @@
 """Matrix products that take the fast route in the backward pass too, which autograd's own would not."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.models.tfno.onednn import fast_products
+from shardwise.models.tfno.onednn import FastProducts
 
 
-def as_real_matrix(real: Tensor, imaginary: Tensor) -> Tensor:
-    """A complex matrix as the real one of shape (2, rows, 2, columns) that acts on real and imaginary parts."""
-    return torch.stack([torch.stack([real, -imaginary], dim=1), torch.stack([imaginary, real], dim=1)])
+def along_axis(matrix: Tensor, values: Tensor, leading: int) -> Tensor:
+    """`matrix` applied to the middle axis of `values` seen as (leading, matrix columns, the rest)."""
+    # Not matmul, which would transpose and copy the batch in order to treat it as one matrix.
+    return torch.bmm(matrix.expand(leading, -1, -1), values.reshape(leading, matrix.shape[1], -1))
 
 
-def multiply(left: Tensor, right: Tensor, right_shape: tuple[int, int, int]) -> Tensor:
-    """`left @ right.reshape(right_shape)` in the precision of `left`, which is one matrix or a batch of them.
-
-    `right` is reshaped and cast here so that the backward pass keeps the tensor itself: a saved view or copy of a
-    parameter would hold its full size in memory after ZeRO-3 has released it.
-    """
-    if torch.compiler.is_compiling():
-        return _batched_product(left, right.reshape(right_shape).to(left.dtype))
-    return _Multiply.apply(left, right, right_shape)
+def along_axes(values: Tensor, matrices: Sequence[Tensor], leading: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """`along_axis` with each constant matrix in turn, giving a tensor of `shape`."""
+    return _AlongAxes.apply(values, tuple(leading), tuple(shape), *matrices)
 
 
-def _batched_product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.bmm(left.expand(len(right), -1, -1), right)
+def times_weights(rows: Tensor, weights: Tensor) -> Tensor:
+    """`torch.bmm`, with `weights` reshaped to fit and cast to the precision of `rows`."""
+    return _TimesWeights.apply(rows, weights)
 
 
-class _Multiply(torch.autograd.Function):
+class _AlongAxes(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, right_shape: tuple[int, int, int]) -> Tensor:
-        ctx.save_for_backward(left, right if ctx.needs_input_grad[0] else None)
-        ctx.given_shape, ctx.right_shape = right.shape, right_shape
-        with fast_products(left.device):
-            return _batched_product(left, right.reshape(right_shape).to(left.dtype))
+    def forward(ctx: Any, values: Tensor, leading: Sequence[int], shape: Sequence[int], *matrices: Tensor) -> Tensor:
+        ctx.save_for_backward(*matrices)
+        ctx.leading, ctx.given_shape = leading, values.shape
+        with FastProducts(values.device):
+            for matrix, count in zip(matrices, leading, strict=True):
+                values = along_axis(matrix, values, count)
+        return values.view(shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        left, right = ctx.saved_tensors
-        grad_left = grad_right = None
-        with fast_products(left.device):
-            if ctx.needs_input_grad[0]:
-                grad_left = torch.bmm(grad, right.reshape(ctx.right_shape).to(left.dtype).mT).sum_to_size(left.shape)
-            if ctx.needs_input_grad[1]:
-                grad_right = _batched_product(left.mT, grad).reshape(ctx.given_shape)
-        return grad_left, grad_right, None
+        matrices = ctx.saved_tensors
+        with FastProducts(grad.device):
+            for matrix, count in zip(matrices[::-1], ctx.leading[::-1], strict=True):
+                grad = along_axis(matrix.T, grad, count)
+        return grad.view(ctx.given_shape), None, None, *[None] * len(matrices)
+
+
+class _TimesWeights(torch.autograd.Function):
+    # The parameter itself is saved: a view or a cast copy would stay in memory after ZeRO-3 has released it.
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights)
+        with FastProducts(rows.device):
+            return torch.bmm(rows, weights.reshape(len(rows), rows.shape[2], -1).to(rows.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        rows, weights = ctx.saved_tensors
+        with FastProducts(rows.device):
+            rows_grad = torch.bmm(grad, weights.reshape(len(rows), rows.shape[2], -1).to(rows.dtype).mT)
+            return rows_grad, torch.bmm(rows.mT, grad).view(weights.shape)

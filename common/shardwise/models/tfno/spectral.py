@@ -12,28 +12,24 @@ from tensorly.tucker_tensor import validate_tucker_rank
 from torch import Tensor, nn
 
 from shardwise.models.tfno.fourier import kept_modes, to_field, to_spectrum
-from shardwise.models.tfno.products import as_real_matrix, multiply
+from shardwise.models.tfno.products import times_weights
+from shardwise.models.tfno.tucker import tucker_product
 
 
 class SpectralConv(nn.Module):
     """Multiplies each low Fourier mode of a field by its own complex matrix over the channels."""
 
-    def __init__(self, channels: int, stored_modes: Sequence[int]) -> None:
+    def __init__(self, stored_modes: Sequence[int]) -> None:
         super().__init__()
-        self.channels = channels
         self.stored_modes = tuple(stored_modes)
 
     def forward(self, field: Tensor) -> Tensor:
-        *grid, batch, channels = field.shape
-        modes = kept_modes(grid, self.stored_modes)
-        with torch.autocast(field.device.type, enabled=False):
-            spectrum = to_spectrum(field.to(torch.promote_types(field.dtype, torch.float32)), modes)
-            spectrum = spectrum.reshape(2, math.prod(modes), batch, channels)
-            spectrum = self.mix(spectrum, modes)
-            return to_field(spectrum.reshape(2, *modes, batch, channels), grid)
+        grid = field.shape[:-2]
+        field = field.to(torch.promote_types(field.dtype, torch.float32))
+        return to_field(self.mix(to_spectrum(field, kept_modes(grid, self.stored_modes))), grid)
 
-    def mix(self, spectrum: Tensor, modes: Sequence[int]) -> Tensor:
-        """Apply the weights of `modes` to a spectrum of shape (2, mode, batch, channels)."""
+    def mix(self, spectrum: Tensor) -> Tensor:
+        """Multiply each mode of a spectrum by its weights."""
         raise NotImplementedError
 
     def windows(self, modes: Sequence[int]) -> list[slice]:
@@ -47,76 +43,50 @@ class DenseSpectralConv(SpectralConv):
     """`weight` is (*modes, 2, in, out), with all axes but the last flattened."""
 
     def __init__(self, channels: int, stored_modes: Sequence[int]) -> None:
-        super().__init__(channels, stored_modes)
+        super().__init__(stored_modes)
         self.weight = _complex_normal((math.prod(stored_modes) * 2 * channels, channels), channels**-0.5)
 
-    def mix(self, spectrum: Tensor, modes: Sequence[int]) -> Tensor:
-        _, count, batch, channels = spectrum.shape
+    def mix(self, spectrum: Tensor) -> Tensor:
+        _, *modes, batch, channels = spectrum.shape
         weight: Tensor = self.weight
         if tuple(modes) != self.stored_modes:
             weight = weight.view(*self.stored_modes, -1)[tuple(self.windows(modes))]
+        # Times the weight's stacked parts, these two rows give the real and the imaginary part of the product.
         real, imaginary = spectrum.unbind()
-        rows = torch.stack([real, -imaginary, imaginary, real], dim=2).view(count, 2 * batch, 2 * channels)
-        mixed = multiply(rows, weight, (count, 2 * channels, channels))
-        return mixed.view(count, batch, 2, channels).permute(2, 0, 1, 3)
+        rows = torch.stack([real, -imaginary, imaginary, real], dim=-2).reshape(
+            math.prod(modes), 2 * batch, 2 * channels
+        )
+        return times_weights(rows, weight).view(*modes, batch, 2, channels).movedim(-2, 0)
 
 
 class TuckerSpectralConv(SpectralConv):
-    """The weights as a Tucker core and one factor for each of its axes. The dense weights are never formed.
+    """The weights as a Tucker core and one factor for each of its axes.
 
-    `core` is (first mode rank, 2, *other mode ranks, in rank, out rank), with all axes but the last flattened.
+    `core` is (2, *mode ranks, in rank, out rank), with all axes but the last flattened.
     `in_factor`, `out_factor` and `mode_factor_<axis>` are (size, rank, 2).
     """
 
     def __init__(self, channels: int, stored_modes: Sequence[int], rank: float) -> None:
-        super().__init__(channels, stored_modes)
+        super().__init__(stored_modes)
         ranks = [int(size) for size in validate_tucker_rank((channels, channels, *stored_modes), rank)]
-        self.in_rank, self.out_rank = ranks[:2]
-        self.mode_ranks = tuple(ranks[2:])
+        in_rank, out_rank, *mode_ranks = ranks
         # TensorLy-Torch's rule, which gives the full weights the spread of the dense ones.
         std = (channels * math.prod(ranks)) ** (-0.5 / (len(ranks) + 1))
-        self.core = _complex_normal((2 * math.prod(self.mode_ranks) * self.in_rank, self.out_rank), std)
-        self.in_factor = _complex_normal((channels, self.in_rank, 2), std)
-        self.out_factor = _complex_normal((channels, self.out_rank, 2), std)
+        self.core = _complex_normal((2 * math.prod(mode_ranks) * in_rank, out_rank), std)
+        self.in_factor = _complex_normal((channels, in_rank, 2), std)
+        self.out_factor = _complex_normal((channels, out_rank, 2), std)
         # Not a ParameterList: ZeRO-3 gathers a module's parameters when it is called, and a list never is.
-        for axis, (size, mode_rank) in enumerate(zip(self.stored_modes, self.mode_ranks, strict=True)):
+        for axis, (size, mode_rank) in enumerate(zip(self.stored_modes, mode_ranks, strict=True)):
             self.register_parameter(f"mode_factor_{axis}", _complex_normal((size, mode_rank, 2), std))
 
     @property
     def mode_factors(self) -> list[Tensor]:
-        return [getattr(self, f"mode_factor_{axis}") for axis in range(len(self.mode_ranks))]
+        return [getattr(self, f"mode_factor_{axis}") for axis in range(len(self.stored_modes))]
 
-    def mix(self, spectrum: Tensor, modes: Sequence[int]) -> Tensor:
-        _, count, batch, channels = spectrum.shape
-        rows = spectrum.permute(1, 2, 0, 3).reshape(1, count * batch, 2 * channels)
-        rows = multiply(rows, self._in_matrix(rows.dtype), (1, 2 * channels, 4 * self.in_rank))
-        rows = rows.view(count, 2 * batch, 2 * self.in_rank)
-        rows = multiply(rows, self._core_at(modes, rows.dtype), (count, 2 * self.in_rank, self.out_rank))
-        rows = rows.view(1, count * batch, 2 * self.out_rank)
-        rows = multiply(rows, self._out_matrix(rows.dtype), (1, 2 * self.out_rank, 2 * channels))
-        return rows.view(count, batch, 2, channels).permute(2, 0, 1, 3)
-
-    def _core_at(self, modes: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The core with its mode ranks expanded to the modes in use: (*modes, 2, in rank, out rank), flattened."""
-        core: Tensor = self.core
-        for axis, (factor, window) in enumerate(zip(self.mode_factors, self.windows(modes), strict=True)):
-            matrix = as_real_matrix(*factor[window].to(dtype).unbind(-1)).transpose(0, 1)
-            if axis == 0:
-                matrix = matrix.transpose(2, 3)  # the stored core has the parts after its first axis
-            matrix = matrix.reshape(2 * modes[axis], -1)
-            rest = math.prod(self.mode_ranks[axis + 1 :]) * self.in_rank * self.out_rank
-            core = multiply(matrix, core, (math.prod(modes[:axis]), matrix.shape[1], rest))
-        return core
-
-    def _in_matrix(self, dtype: torch.dtype) -> Tensor:
-        """Projects onto the in rank, giving (re, -im) and (im, re): the rows of a complex product in real numbers."""
-        real, imaginary = self.in_factor.to(dtype).unbind(-1)
-        from_real = torch.cat([real, -imaginary, imaginary, real], dim=1)
-        from_imaginary = torch.cat([-imaginary, -real, real, -imaginary], dim=1)
-        return torch.cat([from_real, from_imaginary])
-
-    def _out_matrix(self, dtype: torch.dtype) -> Tensor:
-        return as_real_matrix(*self.out_factor.to(dtype).unbind(-1)).permute(2, 3, 0, 1).contiguous()
+    def mix(self, spectrum: Tensor) -> Tensor:
+        windows = self.windows(spectrum.shape[1:-2])
+        mode_factors = [factor[window] for factor, window in zip(self.mode_factors, windows, strict=True)]
+        return tucker_product(spectrum, self.core, self.in_factor, self.out_factor, mode_factors)
 
 
 def _complex_normal(shape: tuple[int, ...], std: float) -> nn.Parameter:
