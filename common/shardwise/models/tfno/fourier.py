@@ -6,6 +6,7 @@ half of the last axis's frequencies. In these layouts each stage of a transform 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from shardwise.models.tfno.constants import constant
 from shardwise.models.tfno.products import along_axes
 
-# A DFT matrix costs in proportion to the modes kept, and an FFT does not. This is about where they cross.
+# A DFT matrix costs in proportion to the modes kept, and an FFT does not. They cross at about this n_modes.
 MAX_MATRIX_MODES = 96
 
 
@@ -40,7 +41,7 @@ def to_field(spectrum: Tensor, grid: Sequence[int]) -> Tensor:
 
 
 def _prefers_fft(modes: Sequence[int], batch: int) -> bool:
-    return max(modes) > MAX_MATRIX_MODES and batch > 0  # the FFT libraries refuse an empty batch
+    return max([*modes[:-1], 2 * modes[-1]]) > MAX_MATRIX_MODES and batch > 0  # the FFT libraries refuse an empty batch
 
 
 def _by_matrices(
@@ -83,22 +84,54 @@ def _dft_matrix(size: int, count: int, halved: bool, inverse: bool, dtype: torch
 
 
 def _fft(field: Tensor, modes: Sequence[int]) -> Tensor:
-    last = len(modes) - 1
-    values = torch.fft.rfft(field, dim=last, norm="forward").narrow(last, 0, modes[last])
-    for axis in range(last):
-        kept = _frequencies(field.shape[axis], modes[axis], False, field.device)
-        values = torch.fft.fft(values, dim=axis, norm="forward").index_select(axis, kept)
-    return torch.view_as_real(values).movedim(-1, 0)
+    *grid, batch, channels = field.shape
+    signals = _Transpose.apply(field.reshape(-1, batch * channels)).view(batch, channels, *grid)
+    values = torch.view_as_complex(_TruncatedRealFFT.apply(signals, modes[-1]))
+    for axis in range(len(grid) - 1):
+        kept = _frequencies(grid[axis], modes[axis], False, field.device)
+        values = torch.fft.fft(values, dim=axis + 2, norm="forward").index_select(axis + 2, kept)
+    return torch.view_as_real(values).movedim((-1, 0, 1), (0, -2, -1))
 
 
 def _inverse_fft(spectrum: Tensor, grid: Sequence[int]) -> Tensor:
-    last = len(grid) - 1
-    values = torch.complex(*spectrum.unbind())
-    for axis in range(last):
-        kept = _frequencies(grid[axis], values.shape[axis], True, values.device)
-        full = values.new_zeros(*values.shape[:axis], grid[axis], *values.shape[axis + 1 :])
-        values = torch.fft.ifft(full.index_copy(axis, kept, values), dim=axis, norm="forward")
+    _, *modes, batch, channels = spectrum.shape
+    values = torch.complex(*spectrum.movedim((-2, -1), (1, 2)).contiguous().unbind())
+    for axis in range(len(grid) - 1):
+        kept = _frequencies(grid[axis], modes[axis], True, values.device)
+        full = values.new_zeros(batch, channels, *grid[: axis + 1], *modes[axis + 1 :])
+        values = torch.fft.ifft(full.index_copy_(axis + 2, kept, values), dim=axis + 2, norm="forward")
+    signals = _inverse_real_fft(values.real, values.imag, grid[-1])
+    return _Transpose.apply(signals.reshape(batch * channels, -1)).view(*grid, batch, channels)
+
+
+def _inverse_real_fft(real: Tensor, imaginary: Tensor, size: int) -> Tensor:
     # cuFFT's result is undefined unless the modes that are their own mirror image are real.
-    mirrored = _mirrored(grid[last], values.shape[last], values.device)
-    values = torch.complex(values.real, values.imag * mirrored[:, None, None])
-    return torch.fft.irfft(values, n=grid[last], dim=last, norm="forward")
+    values = torch.complex(real, imaginary * _mirrored(size, real.shape[-1], real.device))
+    return torch.fft.irfft(values, n=size, norm="forward")
+
+
+class _Transpose(torch.autograd.Function):
+    """A transposed copy of a matrix, and of its gradient: that and a contiguous FFT beat an FFT with strides."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        return matrix.T.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.T.contiguous()
+
+
+class _TruncatedRealFFT(torch.autograd.Function):
+    """The first modes along the last axis, as (..., mode, 2). Autograd's backward would be a full complex FFT."""
+
+    @staticmethod
+    def forward(ctx: Any, signals: Tensor, count: int) -> Tensor:
+        ctx.size = signals.shape[-1]
+        return torch.view_as_real(torch.fft.rfft(signals))[..., :count, :] / ctx.size
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        repeats = 1 + _mirrored(ctx.size, grad.shape[-2], grad.device)
+        real, imaginary = (grad / (repeats * ctx.size)[:, None]).unbind(-1)
+        return _inverse_real_fft(real, imaginary, ctx.size), None

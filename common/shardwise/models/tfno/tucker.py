@@ -105,14 +105,14 @@ class _TuckerProduct(torch.autograd.Function):
         in_matrix, out_matrix, *mode_matrices = matrices
         count, in_rank, out_rank = math.prod(modes), factors[0].shape[1], factors[1].shape[1]
         with FastProducts(grad.device):
-            output_grad = _as_rows(grad)
-            out_matrix_grad = output_grad.T @ mixed
-            mixed_grad = (output_grad @ out_matrix).view(count, 2 * batch, out_rank)
-            core_grad = torch.bmm(projected.mT, mixed_grad)
-            projected_grad = torch.bmm(mixed_grad, cores[-1].view(count, 2 * in_rank, out_rank).mT)
-            projected_grad = projected_grad.view(-1, 4 * in_rank)
-            in_matrix_grad = rows.T @ projected_grad
-            rows_grad = projected_grad @ in_matrix.T
+            # One name for the running gradient frees each step's memory for the next, while it is still in cache.
+            shape, grad = grad.shape, _as_rows(grad)
+            out_matrix_grad = grad.T @ mixed
+            grad = (grad @ out_matrix).view(count, 2 * batch, out_rank)
+            core_grad = torch.bmm(projected.mT, grad)
+            grad = torch.bmm(grad, cores[-1].view(count, 2 * in_rank, out_rank).mT).view(-1, 4 * in_rank)
+            in_matrix_grad = rows.T @ grad
+            grad = grad @ in_matrix.T
             mode_matrix_grads: list[Tensor] = []
             for axis in reversed(range(len(modes))):
                 matrix, leading = mode_matrices[axis], math.prod(modes[:axis])
@@ -121,4 +121,4 @@ class _TuckerProduct(torch.autograd.Function):
                 core_grad = along_axis(matrix.T, core_grad, leading)
             matrix_grads = [in_matrix_grad, out_matrix_grad, *mode_matrix_grads]
             factor_grads = [form.factor_grad(g, f) for form, g, f in zip(forms, matrix_grads, factors, strict=True)]
-        return _as_spectrum(rows_grad, grad.shape), core_grad.view(cores[0].shape), *factor_grads
+        return _as_spectrum(grad, shape), core_grad.view(cores[0].shape), *factor_grads
