@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
 from shardwise.backends.blocks import compile_blocks, recompute_blocks
-from shardwise.backends.claims import Claims
+from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, Claims
 from shardwise.backends.launcher import find_launcher
 from shardwise.backends.loader import ShardedLoader, loader_batch_size
 from shardwise.backends.precision import DTYPES
@@ -36,9 +36,9 @@ from shardwise.clock import PhaseClock
 from shardwise.errors import ShardwiseError
 
 _LAUNCHER_SETTINGS = {
-    "mixed_precision": "precision",
-    "gradient_accumulation_steps": "accumulation",
-    "gradient_clipping": "clipping (0 is off)",
+    "mixed_precision": PRECISION,
+    "gradient_accumulation_steps": ACCUMULATION,
+    "gradient_clipping": CLIPPING,
 }
 
 
@@ -68,16 +68,16 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         self.launcher = find_launcher()
         self._claims = claims = Claims()
-        claims.add("the micro-batch size", micro_batch_size, "--micro_batch_size")
-        claims.add("clipping (0 is off)", clip_norm or 0, "--clip_norm")
-        claims.add("precision", kwargs.get("mixed_precision"), "Accelerator(mixed_precision=...)")
+        claims.add(MICRO_BATCH, micro_batch_size, MICRO_BATCH_FLAG)
+        claims.add(CLIPPING, clip_norm or 0, "--clip_norm")
+        claims.add(PRECISION, kwargs.get("mixed_precision"), "Accelerator(mixed_precision=...)")
         for key, setting in _LAUNCHER_SETTINGS.items():
             if stated := self.launcher.stated(key):
                 claims.add(setting, "no" if stated[0] is False else stated[0], stated[1])  # YAML reads a bare no so
         self.backend = select_backend(self.launcher, claims, deepspeed_config, kwargs.pop("cpu", False))
-        precision = claims.value("precision") or "no"
+        precision = claims.value(PRECISION) or "no"
         if precision not in ("no", *DTYPES):
-            raise ShardwiseError(f"{claims.source('precision')} is {precision}. It can be no, bf16 or fp16.")
+            raise ShardwiseError(f"{claims.source(PRECISION)} is {precision}. It can be no, bf16 or fp16.")
 
         self._batches_per_step = kwargs.get("gradient_accumulation_steps", 1)
         # Compiled here, block by block: Accelerate does it differently on each backend, and allows TF32 when it does.
@@ -125,7 +125,7 @@ class Accelerator(accelerate.Accelerator):
             plan = BatchPlan(batch_size, self.num_processes, self.loaders[0].plan.micro_batch_limit)
         else:
             if self._batches_per_step > 1:
-                self._claims.add("accumulation", self._batches_per_step, "Accelerator(gradient_accumulation_steps=...)")
+                self._claims.add(ACCUMULATION, self._batches_per_step, "Accelerator(gradient_accumulation_steps=...)")
             plan = BatchPlan.agreed(batch_size, self.num_processes, self._claims)
         seed = gather_object([torch.initial_seed()])[0] if self.seed is None else self.seed
         loader = ShardedLoader(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
 
-from shardwise.backends.claims import Claims, contradiction
+from shardwise.backends.claims import ACCUMULATION, BATCH, MICRO_BATCH, MICRO_BATCH_FLAG, Claims, contradiction
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,20 @@ class BatchPlan:
     @classmethod
     def agreed(cls, batch_size: int, processes: int, claims: Claims) -> "BatchPlan":
         """The plan that fits everything stated about the batch."""
-        claims.add("the batch size", batch_size, "--batch_size")
-        limit, accumulation = claims.value("the micro-batch size"), claims.value("accumulation")
+        claims.add(BATCH, batch_size, "--batch_size")
+        limit, accumulation = claims.value(MICRO_BATCH), claims.value(ACCUMULATION)
         plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * (accumulation or 1))))
         if accumulation not in (None, plan.accumulation):
-            micro = f" with {limit} from {claims.source('the micro-batch size')}" if limit else ""
+            micro = f" with {limit} from {claims.source(MICRO_BATCH)}" if limit else ""
             raise contradiction(
-                "accumulation",
-                f"{claims.source('accumulation')} gives {accumulation}",
+                ACCUMULATION,
+                f"{claims.source(ACCUMULATION)} gives {accumulation}",
                 f"--batch_size {batch_size} on {processes} rank(s){micro} takes {plan.accumulation}",
             )
+        # The flag is a limit. DeepSpeed's setting is a factor of the batch, so a larger one states another batch.
+        if limit and limit > ceil(batch_size / processes) and claims.source(MICRO_BATCH) != MICRO_BATCH_FLAG:
+            stated = f"{claims.source(MICRO_BATCH)} gives {limit} to each of {processes} rank(s)"
+            raise contradiction(BATCH, f"--batch_size gives {batch_size}", stated)
         return plan
 
     @property

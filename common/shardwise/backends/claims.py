@@ -5,6 +5,14 @@ from typing import Any
 
 from shardwise.errors import ShardwiseError
 
+BATCH = "the batch size"
+MICRO_BATCH = "the micro-batch size"
+ACCUMULATION = "accumulation"
+CLIPPING = "clipping (0 is off)"
+PRECISION = "precision"
+
+MICRO_BATCH_FLAG = "--micro_batch_size"
+
 
 class Claims:
     """Collects what each source says of a setting. No source overrules another: they agree, or the run is refused."""

@@ -19,9 +19,12 @@ def share_cores(launcher: Launcher) -> None:
     """Launchers give every rank one thread. Share the cores out instead, unless the user chose a number."""
     if "OMP_NUM_THREADS" in launcher.outermost.environ() or launcher.stated("num_cpu_threads_per_process"):
         return
+    torch.set_num_threads(max(1, usable_cores() // local_ranks()))
+
+
+def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    torch.set_num_threads(max(1, cores // local_ranks()))
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def keep_freed_memory() -> None:

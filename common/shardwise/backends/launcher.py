@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 import yaml
 
+from shardwise.errors import ShardwiseError
+
 _PROGRAMS = {
     "accelerate": "accelerate",
     "accelerate-launch": "accelerate",
@@ -25,6 +27,9 @@ _PROGRAMS = {
     "deepspeed.launcher.runner": "deepspeed",
     "deepspeed.launcher.launch": "deepspeed",
 }
+
+# Accelerate passes over a misspelt key in these sections of its YAML. Their flags may add the prefix.
+_SECTIONS = {"fsdp_config": "fsdp_", "deepspeed_config": "deepspeed_", "dynamo_config": "dynamo_"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,12 @@ def find_launcher() -> Launcher:
     file = Path(parsed.config_file or default_config_file)
     if not (Path(nearest.cwd()) / file).is_file():
         return Launcher(name, processes, flags=flags)
-    return Launcher(name, processes, file, yaml.safe_load((Path(nearest.cwd()) / file).read_bytes()), flags)
+    settings = yaml.safe_load((Path(nearest.cwd()) / file).read_bytes())
+    for section, prefix in _SECTIONS.items():
+        for key in settings.get(section) or ():
+            if not (hasattr(parsed, key) or hasattr(parsed, prefix + key)):
+                raise ShardwiseError(f"{file}: {section} has no setting called {key}.")
+    return Launcher(name, processes, file, settings, flags)
 
 
 def _program(process: psutil.Process) -> tuple[str, list[str]] | None:

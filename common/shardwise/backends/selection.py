@@ -17,6 +17,9 @@ def select_backend(launcher: Launcher, claims: Claims, deepspeed_config: Path | 
     on_cpu = cpu or not gpus or parse_flag_from_env("ACCELERATE_USE_CPU")
     if on_cpu:
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # rather than Apple's GPU, which has no collectives
+        os.environ["DS_ACCELERATOR"] = (
+            "cpu"  # DeepSpeed warns if it has to guess, and Accelerate imports it for FSDP too
+        )
     elif local_ranks() > gpus:
         raise ShardwiseError(f"{local_ranks()} ranks were started on a machine with {gpus} GPU(s). Start one a GPU.")
 

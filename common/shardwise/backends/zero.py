@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from shardwise.backends.base import Backend, Slot
 from shardwise.backends.batching import BatchPlan
-from shardwise.backends.blocks import find_blocks
 from shardwise.backends.precision import DTYPES
 from shardwise.errors import ShardwiseError
 
@@ -26,8 +25,6 @@ _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def import_deepspeed(on_cpu: bool) -> None:
-    if on_cpu:
-        os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -80,8 +77,6 @@ class ZeRO(Backend):
     def before_prepare(
         self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
     ) -> None:
-        from deepspeed.utils import set_z3_leaf_module
-
         super().before_prepare(accelerator, model, optimizer, plan)
         if (kind := type(optimizer).__name__) in _NOT_ELEMENTWISE:
             raise ShardwiseError(f"{kind} needs whole parameters, and {self.name} cuts them. Use ddp.yaml.")
@@ -89,9 +84,6 @@ class ZeRO(Backend):
         self._plugin.deepspeed_config["gradient_accumulation_steps"] = accumulation
         self._plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = plan.micro_batch_size if plan else 1
         accelerator.gradient_accumulation_steps = accumulation
-        if self.shards_parameters:
-            for block in find_blocks(model):
-                set_z3_leaf_module(block, True)  # one gather a block, as under FSDP
 
     def _is_wrapped(self) -> bool:
         import deepspeed

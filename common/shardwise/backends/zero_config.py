@@ -1,19 +1,20 @@
 """Reads a DeepSpeed config, and holds it to what keeps the result the same."""
 
 import json
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from shardwise.backends.claims import Claims
+from shardwise.backends.claims import ACCUMULATION, BATCH, CLIPPING, MICRO_BATCH, PRECISION, Claims
 from shardwise.backends.launcher import Launcher
 from shardwise.backends.precision import DTYPES
 from shardwise.errors import ShardwiseError
 
 _SHARED_SETTINGS = {
-    "train_batch_size": "the batch size",
-    "train_micro_batch_size_per_gpu": "the micro-batch size",
-    "gradient_accumulation_steps": "accumulation",
-    "gradient_clipping": "clipping (0 is off)",
+    "train_batch_size": BATCH,
+    "train_micro_batch_size_per_gpu": MICRO_BATCH,
+    "gradient_accumulation_steps": ACCUMULATION,
+    "gradient_clipping": CLIPPING,
 }
 _INLINE_OFFLOADS = {"offload_optimizer_device": "offload_optimizer", "offload_param_device": "offload_param"}
 
@@ -47,6 +48,9 @@ def read_deepspeed_config(file: Path | None, launcher: Launcher, claims: Claims)
         else:
             raise ShardwiseError(f"{origin}: {section} can go to the cpu only, not to {claims.value(section)}.")
 
+    if "offload_param" in zero and zero["stage"] != 3:
+        raise ShardwiseError(f"{origin}: offload_param needs ZeRO stage 3, and would be ignored.")
+
     for section in ("optimizer", "scheduler", "torch_autocast"):
         if section in config:
             raise ShardwiseError(f'{path}: remove "{section}". It would make this backend train something else.')
@@ -60,9 +64,9 @@ def _claim_precision(config: dict[str, Any], path: Path | None, claims: Claims) 
     enabled = {name: config.get(name, {}).get("enabled", "auto") for name in DTYPES}
     for name in DTYPES:
         if enabled[name] is True:
-            claims.add("precision", name, f"{name}.enabled in {path}")
-    if (wanted := claims.value("precision")) in DTYPES and enabled[wanted] is False:
-        claims.add("precision", "false", f"{wanted}.enabled in {path}")
+            claims.add(PRECISION, name, f"{name}.enabled in {path}")
+    if (wanted := claims.value(PRECISION)) in DTYPES and enabled[wanted] is False:
+        claims.add(PRECISION, "false", f"{wanted}.enabled in {path}")
 
 
 def _locate(file: Path, launcher_file: Path | None) -> Path:
@@ -81,7 +85,23 @@ def _read_json(path: Path) -> dict[str, Any]:
         config = json.loads(path.read_bytes())
         if not isinstance(config, dict):
             raise ValueError("it must hold one JSON object")
+        for key, value in config.items():
+            _check_entry(key, value)
         DeepSpeedZeroConfig(**config.get("zero_optimization", {}))
     except (ValueError, TypeError) as error:
         raise ShardwiseError(f"{path} is not a valid DeepSpeed config: {error}") from error
     return config
+
+
+def _check_entry(key: str, value: Any) -> None:
+    """DeepSpeed passes over a top-level key that it does not know."""
+    sections = ("zero_optimization", *DTYPES)
+    if key in sections:
+        if not isinstance(value, dict):
+            raise ValueError(f"{key} must be an object")
+    elif key in _SHARED_SETTINGS:
+        is_count = type(value) is int and value > 0
+        if not (value == "auto" or is_count or (key == "gradient_clipping" and type(value) in (int, float))):
+            raise ValueError(f'{key} must be a positive number or "auto"')
+    elif similar := get_close_matches(key, [*sections, *_SHARED_SETTINGS], cutoff=0.85):
+        raise ValueError(f"it has {key}, where {similar[0]} must be meant")

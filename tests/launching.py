@@ -1,0 +1,137 @@
+"""Starts scripts through the real launchers, and reads the run folders that they leave."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+TFNO = [ROOT / "recipes/tfno.py", "--config", ROOT / "recipes/configs/tfno/tiny.yaml"]
+TOY = [ROOT / "tests/scripts/toy.py"]
+BACKENDS = ["single", "ddp", "fsdp", "fsdp_offload", "zero1", "zero2", "zero3", "zero3_offload"]
+BIN = Path(sys.executable).parent
+
+
+def launcher(name, ranks=2, *flags):
+    """The start of a command: for python, torchrun, deepspeed, a shipped backend, or the path of a launcher config."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    if name == "python":
+        return [sys.executable]
+    if name == "torchrun":
+        return [BIN / "torchrun", "--nproc_per_node", ranks, "--master_port", port, *flags]
+    if name == "deepspeed":
+        return [BIN / "deepspeed", "--num_gpus", ranks, "--master_port", port, *flags]
+    config = ROOT / f"accelerate_configs/{name}.yaml" if name in BACKENDS else name
+    count = [] if name == "single" else ["--num_processes", ranks]
+    return [BIN / "accelerate", "launch", "--config_file", config, *count, "--main_process_port", port, *flags]
+
+
+class Job:
+    def __init__(self, *command, cwd=ROOT, gpu=False, **environment):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (a pipe would stay open in orphans, and hide them)
+        self._mark = f"{os.getpid()}-{time.time_ns()}"
+        hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        settings = os.environ | {"OMP_NUM_THREADS": "1", "TEST_JOB": self._mark} | hidden | environment
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd,
+            env={key: value for key, value in settings.items() if value is not None},
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 2**24, 0).decode(errors="replace")
+
+    def processes(self):
+        """Everything alive that this job started, orphans included."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_JOB") == self._mark:
+                    found.append(process)
+        return found
+
+    def rank(self, number):
+        return next(p for p in self.processes() if p.environ().get("RANK") == str(number))
+
+    def until(self, condition, timeout=180):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if time.monotonic() > deadline:
+                self.kill()
+                raise TimeoutError(self.output)
+            time.sleep(0.05)
+
+    def until_step(self, run, step):
+        self.until(lambda: len(losses(run)) >= step or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def wait(self, timeout=300):
+        """The launcher's exit status, once it and all that it started have gone."""
+        self.until(lambda: self.process.poll() is not None and not self.processes(), timeout)
+        return self.process.returncode
+
+
+def succeed(*command, **options):
+    job = Job(*command, **options)
+    assert job.wait() == 0, job.output
+    return job.output
+
+
+def fail(*command, **options):
+    job = Job(*command, **options)
+    assert job.wait(timeout=120) != 0, job.output
+    return job.output
+
+
+def rows(run):
+    path = Path(run, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def column(run, key):
+    return [row[key] for row in rows(run) if key in row]
+
+
+def losses(run):
+    return column(run, "loss")
+
+
+def steps(run):
+    return [row["step"] for row in rows(run) if "loss" in row]
+
+
+def summary(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def checkpoints(run):
+    return sorted(path.name for path in Path(run, "checkpoints").glob("step_*"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_model(run, other, tolerance=0.0):
+    first, second = (load_file(Path(folder, "model.safetensors")) for folder in (run, other))
+    torch.testing.assert_close(first, second, rtol=tolerance, atol=tolerance)

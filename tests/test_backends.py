@@ -1,0 +1,177 @@
+"""Each backend, on real ranks, against plain PyTorch on one process. One launch a backend serves all the tests."""
+
+import json
+import math
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from launching import (
+    BACKENDS,
+    ROOT,
+    TOY,
+    assert_same_model,
+    checkpoints,
+    column,
+    launcher,
+    losses,
+    rows,
+    steps,
+    succeed,
+    summary,
+)
+from shardwise.checkpoints.store import Checkpoint
+
+sys.path.append(str(ROOT / "tests/scripts"))
+import contract
+import toy
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    folders = {}
+
+    def launch(backend):
+        if backend not in folders:
+            folder = tmp_path_factory.mktemp(backend)
+            # The script goes through the precisions, so this copy of the config must not name one.
+            lines = (ROOT / f"accelerate_configs/{backend}.yaml").read_text().splitlines()
+            (folder / "launch.yaml").write_text("\n".join(x for x in lines if not x.startswith("mixed_precision")))
+            folders[backend] = None  # a launch that failed is not repeated for each test
+            succeed(*launcher(folder / "launch.yaml", 1 if backend == "single" else 2), contract.__file__, folder)
+            folders[backend] = folder
+        assert folders[backend], "the launch failed"
+        return folders[backend]
+
+    return launch
+
+
+@pytest.fixture(params=BACKENDS)
+def folder(request, launched):
+    return launched(request.param)
+
+
+@pytest.fixture
+def results(folder):
+    return torch.load(folder / "results.pt")
+
+
+def plain_pytorch(batches, samples=19, lr=0.05, scale=1.0, clip_norm=None, clip_call=None, **_):
+    torch.manual_seed(0)
+    model, data = toy.Net(), toy.Points(samples)
+    optimizer = torch.optim.SGD(toy.groups(model), lr, momentum=0.9)
+    rates, norms = [], []
+    for step, batch in enumerate(batches):
+        factor = (step + 1) / 2 if step < 2 else (1 + math.cos(math.pi * (step - 2) / (len(batches) - 2))) / 2
+        rates.append(lr * factor)
+        for group in optimizer.param_groups:
+            group["lr"] = rates[-1]
+        x = data.x[batch]
+        (scale * (model(x) - x.roll(1, 1) * x).square().mean()).backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm or clip_call or math.inf)))
+        optimizer.step()
+        optimizer.zero_grad()
+    return {"rates": rates, "norms": norms, "output": model(contract.PROBE).detach()}
+
+
+@pytest.mark.parametrize("name", contract.SCENARIOS)
+def test_sgd_updates_and_rates_equal_plain_pytorch(results, launched, name):
+    scenario, result = contract.SCENARIOS[name], results[name]
+    expected = plain_pytorch(result["batches"], **scenario)
+    assert result["batches"] == torch.load(launched("single") / "results.pt")[name]["batches"]
+    assert result["rates"] == pytest.approx(expected["rates"])
+    for output in result["outputs"]:
+        torch.testing.assert_close(output, expected["output"], rtol=1e-5, atol=2e-6)
+    if name == "clip_call":
+        assert result["norms"] == pytest.approx(expected["norms"], rel=1e-4)
+    if name == "steep":
+        assert min(expected["norms"]) > 100
+
+
+@pytest.mark.parametrize("name", contract.SCENARIOS)
+def test_each_index_once_an_epoch_in_a_new_order(results, name):
+    scenario, batches = contract.SCENARIOS[name], results[name]["batches"]
+    first, second = (sum(half, []) for half in (batches[: len(batches) // 2], batches[len(batches) // 2 :]))  # noqa: RUF017
+    assert sorted(first) == sorted(second) == list(range(scenario.get("samples", 19)))
+    assert first != second
+    assert len(batches[0]) == scenario.get("batch", 4)
+
+
+def test_evaluation_counts_each_sample_once(results, folder):
+    for count, (values, means) in results["gathered"].items():
+        assert values.tolist() == list(range(count))
+        assert means.mean().item() == pytest.approx((count - 1) / 2)
+    assert summary(folder / "plain")["metrics"]["test/samples"] == 5
+
+
+def test_a_run_equals_one_process(folder, launched):
+    one = launched("single") / "plain"
+    assert losses(folder / "plain") == pytest.approx(losses(one), rel=1e-4)
+    assert column(folder / "plain", "val/mse") == pytest.approx(column(one, "val/mse"), rel=1e-4)
+    assert_same_model(folder / "plain", one, tolerance=1e-4)
+
+
+def test_the_best_epoch_is_saved_and_tested_and_training_stops_early(folder):
+    run = folder / "early"  # it takes the highest error for the best, so its first epoch wins
+    first, second = column(run, "val/mse")
+    assert first > second
+    assert summary(run)["best_epoch"] == 1
+    assert summary(run)["metrics"]["test/mse"] == pytest.approx(first, rel=1e-6)
+    model, x = toy.Net(), toy.Points(5).x
+    model.load_state_dict(load_file(run / "model.safetensors"))
+    assert (model(x) - x.roll(1, 1) * x).square().mean().item() == pytest.approx(first, rel=1e-5)
+    assert model.steps_seen == 6
+
+
+def test_recomputing_activations_keeps_the_dropout_masks(folder):
+    assert losses(folder / "recomputed") == pytest.approx(losses(folder / "no-unbroken"), rel=1e-6)
+    assert losses(folder / "recomputed") != pytest.approx(losses(folder / "plain"), rel=1e-3)
+
+
+def test_low_precision_is_real_and_close(folder, results):
+    assert [results[name] for name in ("no", "bf16", "fp16")] == [torch.float32, torch.bfloat16, torch.float16]
+    assert losses(folder / "bf16-unbroken") == pytest.approx(losses(folder / "no-unbroken"), rel=0.1)
+    run = folder / "fp16-unbroken"
+    loss_scale = Checkpoint.open(run / "checkpoints" / checkpoints(run)[-1]).manifest["loss_scale"]
+    assert 1 < loss_scale["scale"] < 2**16  # the first scale overflows on these data, and steps are skipped
+    assert column(run, "lr") == column(folder / "no-unbroken", "lr")
+    assert column(run, "val/mse")[-1] < column(run, "val/mse")[0]
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+def test_resuming_mid_epoch_with_dropout_is_bit_exact(folder, precision):
+    unbroken, resumed = folder / f"{precision}-unbroken", folder / f"{precision}-resumed"
+    assert rows(resumed) == rows(unbroken)
+    assert_same_model(resumed, unbroken)
+    first, second = (Checkpoint.open(run / "checkpoints" / checkpoints(run)[-1]) for run in (unbroken, resumed))
+    assert first.manifest["loss_scale"] == second.manifest["loss_scale"]
+    assert first.manifest["states"]["seen"].keys() == second.manifest["states"]["seen"].keys()
+    assert len(second.manifest["states"]["seen"]) == 3 * 21
+
+
+def test_a_bf16_checkpoint_holds_float32_masters(folder):
+    weight = Checkpoint.open(folder / "handed-over/checkpoints/step_000000009_epoch_000001").tensors.read(
+        "model/embed.weight"
+    )
+    assert weight.dtype == torch.float32
+    assert not torch.equal(weight, weight.bfloat16().float())
+
+
+def test_a_bf16_run_on_zero3_goes_on_in_float32_on_a_laptop(launched, tmp_path):
+    run = launched("zero3") / "handed-over"
+    succeed(sys.executable, *TOY, "--optimizer", "sgd", "--output", tmp_path)
+    succeed(sys.executable, *TOY, "--optimizer", "sgd", "--output", run)
+    assert steps(run) == list(range(1, 19))
+    assert losses(run) == pytest.approx(losses(tmp_path), rel=0.05)
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "zero1", "zero3"])
+def test_each_rank_writes_only_its_part(launched, backend):
+    manifest = json.loads(next((launched(backend) / "plain/checkpoints").glob("*/manifest.json")).read_text())
+    written = {"rank00000": 0, "rank00001": 0}
+    for key, entry in manifest["tensors"].items():
+        for piece in entry["pieces"] if key.startswith(("model/", "optimizer/")) else ():
+            written[piece["file"][:9]] += piece["length"]
+    assert 0.35 < written["rank00000"] / sum(written.values()) < 0.65

@@ -1,0 +1,174 @@
+"""Flags, YAML as people save it, and sources that contradict each other."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from launching import ROOT, TFNO, TOY, fail, launcher, succeed, summary
+from shardwise import ShardwiseError
+from shardwise.backends.batching import BatchPlan
+from shardwise.backends.claims import BATCH, CLIPPING, MICRO_BATCH, PRECISION, Claims
+from shardwise.backends.host import usable_cores
+from shardwise.backends.launcher import Launcher
+from shardwise.backends.zero_config import read_deepspeed_config
+from shardwise.config import parse_config
+
+sys.path.append(str(ROOT / "recipes"))
+from tfno import Config
+
+
+def parse(*arguments):
+    return parse_config(Config, list(map(str, arguments)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_yaml_reads_as_meant(encoding, newline, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = "lr: 1e-3\n# größer\noutput: ~/my runs/a\ndata:\n  path: ~/my data\n"
+    (tmp_path / "my config.yaml").write_text(text, encoding=encoding, newline=newline)
+    config = parse("--config", "~/my config.yaml")
+    assert (config.lr, config.output, config.data.path) == (0.001, tmp_path / "my runs/a", tmp_path / "my data")
+
+
+def test_later_values_win_and_layers_merge(tmp_path):
+    (tmp_path / "a.yaml").write_text("lr: 1\nepochs: 2\nmodel: {hidden_channels: 5, n_layers: 3}")
+    (tmp_path / "b.yaml").write_text("lr: 2\nmodel: {hidden_channels: 6}")
+    (tmp_path / "empty.yaml").write_text("# nothing yet\n")
+    layers = [word for name in ("a", "b", "empty") for word in ("--config", tmp_path / f"{name}.yaml")]
+    config = parse("--epochs", 9, *layers, "--model.rank", 0.1)
+    assert (config.lr, config.epochs) == (2, 2)
+    assert (config.model.hidden_channels, config.model.n_layers, config.model.rank) == (6, 3, 0.1)
+
+
+def test_the_resolved_config_parses_to_itself(tmp_path):
+    config = parse("--lr", "1e-5", "--data.path", "relative", "--time_limit", "1-02:00:30")
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.resolved()))
+    assert parse("--config", tmp_path / "config.yaml").resolved() == config.resolved()
+    assert config.resolved()["data"]["path"] == str(Path("relative").resolve())
+    assert config.time_limit == 93630
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("epocs: 3", "epocs"),
+        ("model: {hiden_channels: 3}", "hiden_channels"),
+        ("epochs: many", "epochs"),
+        ("lr: [1", "line 1"),
+        ("batch_size: 0", "batch_size must be positive"),
+        ("lr: .nan", "lr must be positive"),
+        ("time_limit: soon", "time_limit"),
+    ],
+)
+def test_bad_yaml_is_named(text, named, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ShardwiseError, match=named):
+        parse("--config", tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize("flag", ["--epoch", "--model.hidden", "--config"])
+def test_a_misspelt_flag_or_a_missing_file_is_named(flag):
+    with pytest.raises(ShardwiseError, match="3.yaml" if flag == "--config" else flag):
+        parse(flag, "3.yaml" if flag == "--config" else "3")
+
+
+@pytest.mark.parametrize("preset", sorted((ROOT / "recipes/configs/tfno").glob("*.yaml")), ids=lambda path: path.stem)
+def test_presets_parse(preset):
+    assert parse("--config", preset) != parse()
+
+
+def plan_with_json(tmp_path, settings, flags=()):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | settings), encoding="utf-8-sig")
+    claims = Claims()
+    for claim in flags:
+        claims.add(*claim)
+    read_deepspeed_config(tmp_path / "ds.json", Launcher(), claims)
+    return BatchPlan.agreed(8, 2, claims)
+
+
+MICRO = (MICRO_BATCH, 4, "--micro_batch_size")
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"train_batch_size": 16}, (BATCH, 8, "--batch_size")),
+        ({"train_micro_batch_size_per_gpu": 2}, MICRO),
+        ({"train_micro_batch_size_per_gpu": 16}, (BATCH, 8, "--batch_size")),
+        ({"gradient_accumulation_steps": 4}, MICRO),
+        ({"gradient_clipping": 1.0}, (CLIPPING, 0, "--clip_norm")),
+        ({"bf16": {"enabled": True}}, (PRECISION, "fp16", "mixed_precision in a.yaml")),
+        ({"bf16": {"enabled": False}}, (PRECISION, "bf16", "mixed_precision in a.yaml")),
+    ],
+)
+def test_a_contradiction_names_both_sources(settings, flag, tmp_path):
+    with pytest.raises(ShardwiseError) as refusal:
+        plan_with_json(tmp_path, settings, [flag])
+    for source in (flag[2], next(iter(settings)), "ds.json"):
+        assert source in str(refusal.value)
+
+
+def test_what_the_json_alone_states_is_followed(tmp_path):
+    assert plan_with_json(tmp_path, {"gradient_accumulation_steps": 4, "train_batch_size": 8}).micro_batch_size == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"optimizer": {"type": "Adam"}}, 'remove "optimizer"'),
+        ({"zero_optimization": {"stage": 0}}, "ZeRO stage"),
+        ({"zero_optimisation": {"stage": 3}}, "zero_optimisation"),
+        ({"gradient_cliping": 1}, "gradient_cliping"),
+        ({"gradient_accumulation_steps": 0}, "gradient_accumulation_steps"),
+        ({"bf16": True}, "bf16"),
+        ({"zero_optimization": {"stage": 3, "ofload_param": {}}}, "ofload_param"),
+        ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "stage 3"),
+    ],
+)
+def test_a_json_that_would_train_something_else_is_refused(settings, named, tmp_path):
+    with pytest.raises(ShardwiseError, match=named):
+        plan_with_json(tmp_path, settings)
+
+
+def edited(backend, tmp_path, **changes):
+    settings = yaml.safe_load((ROOT / f"accelerate_configs/{backend}.yaml").read_text()) | changes
+    (tmp_path / "launch.yaml").write_text(yaml.safe_dump(settings))
+    return tmp_path / "launch.yaml"
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "flags", "message"),
+    [
+        ("ddp", {"distributed_type": "MULTI_CPU"}, [], "asks for 2 ranks, but 1 started"),
+        ("fsdp", {}, ["--cpu"], "asks for FSDP, but the launcher started one plain process"),
+        ("fsdp", {"fsdp_config": {"fsdp_version": 1}}, [], "Set fsdp_version: 2"),
+        ("fsdp", {"fsdp_config": {"fsdp_version": 2, "fsdp_ofload_params": True}}, [], "fsdp_ofload_params"),
+        ("ddp", {}, ["--gradient_clipping", 1], "--clip_norm gives 0, but accelerate launch --gradient_clipping gives"),
+    ],
+)
+def test_a_launch_that_would_not_get_what_it_asks_for_fails_with_one_message(
+    backend, changes, flags, message, tmp_path
+):
+    output = fail(*launcher(edited(backend, tmp_path, **changes), 2, *flags), *TOY, "--output", tmp_path / "run")
+    assert output.count(message) == 1, output
+    assert "Traceback" not in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_missing_path_is_one_message_on_two_ranks(tmp_path):
+    output = fail(*launcher("fsdp"), *TFNO, "--data.path", tmp_path / "no such", "--output", tmp_path / "run")
+    assert output.count("no such") == 1, output
+    assert "Traceback" not in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_yaml_sets_precision_beside_a_json_and_ranks_share_the_cores(tmp_path):
+    config = edited("zero1", tmp_path, mixed_precision="bf16")
+    succeed(*launcher(config, 1), *TOY, "--output", tmp_path / "run", OMP_NUM_THREADS=None)
+    result = summary(tmp_path / "run")
+    assert (result["backend"], result["precision"]) == ("zero1", "bf16")
+    assert result["threads"] == usable_cores()

@@ -1,0 +1,133 @@
+"""Invariants of sharding, ordering and stored state."""
+
+import math
+import tempfile
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader, Dataset
+
+from shardwise import ShardwiseError
+from shardwise.backends.batching import BatchPlan
+from shardwise.backends.loader import ShardedLoader
+from shardwise.checkpoints.encoding import decode, encode
+from shardwise.checkpoints.model_file import export_model
+from shardwise.checkpoints.store import Checkpoint
+from shardwise.checkpoints.tensors import TensorReader, TensorWriter, merge_indexes
+
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+@quick
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 12))
+def test_micro_batches_make_up_the_batch_once(samples, processes, limit):
+    batch = list(range(100, 100 + samples))
+    by_rank = [list(BatchPlan(40, processes, limit).cut(batch, rank)) for rank in range(processes)]
+    in_order = [micro for round_ in zip(*by_rank, strict=True) for micro in round_]
+    assert [index for micro in in_order for index in micro.indices[: micro.samples]] == batch
+    assert sum(micro.share for micro in in_order) == pytest.approx(1)
+    assert all(1 <= len(micro.indices) <= limit for micro in in_order)
+    assert all([m.closes_batch for m in micros] == [False] * (len(micros) - 1) + [True] for micros in by_rank)
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 13
+
+    def __getitem__(self, index):
+        return index, torch.rand(()) + np.random.rand()
+
+
+def one_epoch(processes, limit, epoch, first_batch=0, seed=0, workers=0):
+    """Every sample with its augmentation, in the order that the ranks meet them."""
+    by_rank = []
+    for rank in range(processes):
+        announced = []
+        loader = ShardedLoader(
+            DataLoader(Augmented(), 4, shuffle=True, num_workers=workers),
+            BatchPlan(4, processes, limit),
+            rank=rank,
+            seed=seed,
+            device=torch.device("cpu"),
+            announce=announced.append,
+        )
+        loader.set_epoch(epoch, first_batch)
+        by_rank.append([torch.stack(batch, 1).tolist()[: announced[-1].samples] for batch in loader])
+    return [sample for round_ in zip(*by_rank, strict=True) for micro in round_ for sample in micro]
+
+
+@quick
+@given(st.integers(1, 5), st.integers(1, 4), st.integers(0, 50), st.integers(0, 4))
+def test_order_and_augmentation_depend_on_seed_and_epoch_alone(processes, limit, epoch, first_batch):
+    stream = torch.get_rng_state()
+    whole = one_epoch(1, 4, epoch)
+    assert one_epoch(processes, limit, epoch, first_batch) == whole[4 * first_batch :]
+    assert sorted(whole) != sorted(one_epoch(1, 4, epoch + 1))
+    assert whole != one_epoch(1, 4, epoch, seed=1)
+    assert torch.equal(stream, torch.get_rng_state())
+
+
+def test_worker_processes_change_nothing():
+    assert one_epoch(2, 1, 3, workers=2) == one_epoch(1, 4, 3)
+
+
+def divisions(length):
+    return st.lists(st.integers(0, length), max_size=4).map(lambda cuts: list(pairwise([0, *sorted(cuts), length])))
+
+
+@quick
+@given(
+    st.lists(st.integers(0, 5), max_size=4),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool]),
+    st.data(),
+)
+def test_any_division_reads_what_any_other_wrote(shape, dtype, data):
+    whole = torch.arange(math.prod(shape)).to(dtype)
+    with tempfile.TemporaryDirectory() as name:
+        folder, indexes = Path(name), []
+        for rank, (start, end) in enumerate(data.draw(divisions(len(whole)))):
+            writer = TensorWriter(folder, rank, file_bytes=128)
+            writer.add("model/w", whole[start:end], shape, start)
+            writer.flush()
+            indexes.append(writer.index)
+        reader = TensorReader(folder, merge_indexes(indexes))
+        for start, end in data.draw(divisions(len(whole))):
+            strided = torch.empty(end - start, 2, dtype=dtype)[:, 0]
+            reader.fill(strided, "model/w", start)
+            assert torch.equal(strided, whole[start:end])
+        export_model(Checkpoint(folder, {"tensors": reader.index, "aliases": {"tied": "w"}}), folder / "model", {})
+        torch.testing.assert_close(load_file(folder / "model"), dict.fromkeys(("w", "tied"), whole.view(shape)))
+
+
+def test_parts_that_leave_a_gap_are_not_published(tmp_path):
+    writer = TensorWriter(tmp_path, 0)
+    writer.add("model/w", torch.ones(3), [4])
+    with pytest.raises(RuntimeError, match="model/w"):
+        merge_indexes([writer.index])
+
+
+leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
+keys = st.integers() | st.sampled_from(["tensor", "dict"]) | st.tuples(st.integers())
+nested = st.recursive(leaves, lambda item: st.lists(item) | st.tuples(item, item) | st.dictionaries(keys, item))
+
+
+@quick
+@given(nested)
+def test_state_comes_back_as_it_was(value):
+    assert repr(decode(encode(value, None), None)) == repr(value)
+
+
+def test_tensors_arrays_and_counters_come_back_and_other_objects_are_refused():
+    stored = []
+    encoded = encode([torch.ones(2), np.arange(3), Counter([5, 5])], lambda t: stored.append(t) or str(len(stored)))
+    tensor, array, counter = decode(encoded, lambda key: stored[int(key) - 1])
+    assert (tensor.tolist(), array.dtype, list(counter.elements())) == ([1, 1], np.int64, [5, 5])
+    with pytest.raises(ShardwiseError, match="cannot hold a PosixPath"):
+        encode(Path(), None)

@@ -1,0 +1,168 @@
+"""What the same --output again does. One process is enough for these, so they run inside the test."""
+
+import json
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from launching import ROOT, assert_same_model, checkpoints, column, contents, losses, rows, steps, summary
+from shardwise import ShardwiseError
+from shardwise.checkpoints.store import Checkpoint
+
+sys.path.append(str(ROOT / "tests/scripts"))
+from contract import forget_accelerator, toy_run
+
+
+@pytest.fixture(autouse=True)
+def leave_the_process_as_it_was(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)}
+    yield
+    forget_accelerator()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def unbroken(tmp_path):
+    toy_run(tmp_path / "unbroken")
+    return tmp_path / "unbroken"
+
+
+def test_resuming_again_and_again_repeats_no_step_and_remembers_the_best(run, tmp_path):
+    toy_run(tmp_path / "unbroken", score_sign=-1)
+    for stop in (5, 6, 6, 7, 12, 14, None):
+        toy_run(run, score_sign=-1, stop_at_step=stop, checkpoint_every=2, keep_checkpoints=2)
+    assert rows(run) == rows(tmp_path / "unbroken")
+    assert summary(run)["best_epoch"] == 1
+    assert checkpoints(run) == [f"step_{s:09}_epoch_{e:06}" for s, e in ((6, 1), (16, 2), (18, 3))]
+    assert_same_model(run, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"width": 9}, "width was 7 and is now 9"),
+        ({"variables": ["v", "u", "w"]}, "variables was ['u', 'v', 'w'] and is now ['v', 'u', 'w']"),
+        ({"lr": 0.5, "seed": 1}, "seed was 0 and is now 1; lr was 0.02 and is now 0.5"),
+        ({"batch_size": 8}, "batch_size"),
+        ({"epochs": 2}, "epochs was 3 and is now 2"),
+        ({}, "vocabulary was abcdefghij and is now abc"),
+    ],
+)
+def test_another_experiment_is_refused_by_name(change, named, run, monkeypatch):
+    toy_run(run, stop_at_step=8)
+    before = contents(run)
+    monkeypatch.setenv("VOCABULARY", "abc")
+    with pytest.raises(ShardwiseError) as refusal:
+        toy_run(run, **change)
+    assert named in str(refusal.value)
+    assert contents(run) == before
+
+
+def test_a_finished_run_is_left_alone(unbroken):
+    before = contents(unbroken)
+    toy_run(unbroken)
+    assert contents(unbroken) == before
+
+
+def test_more_epochs_carry_a_run_on_under_the_longer_schedule(unbroken, tmp_path):
+    toy_run(tmp_path / "long", epochs=5)
+    toy_run(unbroken, epochs=5)
+    assert steps(unbroken) == list(range(1, 31))
+    assert column(unbroken, "lr")[18:] == column(tmp_path / "long", "lr")[18:]
+    assert summary(unbroken)["status"] == "finished"
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("rank00000-0000.safetensors", flip_a_bit),
+        ("rank00000-0000.safetensors", lambda path: path.unlink()),
+        ("manifest.json", lambda path: path.write_bytes(path.read_bytes()[:100])),
+        ("checksums.json", lambda path: path.write_bytes(b"")),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(file, damage, run, unbroken, caplog):
+    toy_run(run, stop_at_step=12)
+    damage(run / "checkpoints/step_000000012_epoch_000002" / file)
+    toy_run(run)
+    assert f"step_000000012_epoch_000002 is damaged: {file}" in caplog.text
+    assert (run / "checkpoints/damaged_1_step_000000012_epoch_000002").is_dir()
+    assert rows(run) == rows(unbroken)
+    assert_same_model(run, unbroken)
+
+
+def test_a_run_without_a_usable_checkpoint_is_never_restarted_over_its_results(run):
+    toy_run(run, stop_at_step=6)
+    flip_a_bit(run / "checkpoints/step_000000006_epoch_000001/manifest.json")
+    before = contents(run)
+    with pytest.raises(ShardwiseError, match="No checkpoint can be used"):
+        toy_run(run)
+    assert contents(run) == before
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(ShardwiseError, match="a trained model but no checkpoint"):
+        toy_run(run)
+
+
+def test_a_model_file_lost_before_its_export_is_written_again(run, tmp_path):
+    toy_run(tmp_path / "unbroken", score_sign=-1)
+    toy_run(run, score_sign=-1, stop_at_step=8)
+    (run / "model.safetensors").unlink()
+    toy_run(run, score_sign=-1)
+    assert_same_model(run, tmp_path / "unbroken")
+
+
+def test_someone_else_s_folder_is_not_overwritten(run):
+    run.mkdir()
+    (run / "config.yaml").write_text("mine: true")
+    with pytest.raises(ShardwiseError, match=r"config\.yaml would be overwritten"):
+        toy_run(run)
+    assert contents(run) == {run / "config.yaml": b"mine: true"}
+
+
+@pytest.mark.parametrize("part", ["", "model.safetensors", "checkpoints/step_000000018_epoch_000003"])
+def test_init_from_takes_the_weights_and_nothing_else(part, unbroken, run):
+    toy_run(run, init_from=unbroken / part, seed=5, lr=1e-12, stop_at_step=1)
+    saved = Checkpoint.open(run / "checkpoints/step_000000001_epoch_000000")
+    for name in ("embed.weight", "frozen", "blocks.1.outer.bias"):
+        torch.testing.assert_close(saved.tensors.read(f"model/{name}"), load_file(unbroken / "model.safetensors")[name])
+    assert saved.manifest["optimizer"]["counters"]["gain"] == {"step": 1}
+
+
+def test_init_from_names_what_does_not_fit(unbroken, run, tmp_path):
+    with pytest.raises(ShardwiseError, match=r"embed.weight is \(7, 3\) there and \(9, 3\) here"):
+        toy_run(run, init_from=unbroken, width=9)
+    with pytest.raises(ShardwiseError, match="does not exist"):
+        toy_run(run, init_from=tmp_path / "nowhere")
+    torch.save({}, tmp_path / "pickled.pt")
+    with pytest.raises(ShardwiseError, match="not a whole safetensors file"):
+        toy_run(run, init_from=tmp_path / "pickled.pt")
+
+
+def test_a_newer_format_is_refused(run):
+    toy_run(run, stop_at_step=2)
+    (run / "run.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(ShardwiseError, match="needs a newer Shardwise"):
+        toy_run(run)
+
+
+def test_log_every_thins_the_rows(run, unbroken):
+    toy_run(run, log_every=4)
+    assert steps(run) == [4, 8, 12, 16]
+    assert losses(run) == losses(unbroken)[3::4]

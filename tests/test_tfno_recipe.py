@@ -1,0 +1,156 @@
+"""The TFNO recipe, launched as users launch it."""
+
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from launching import (
+    BACKENDS,
+    ROOT,
+    TFNO,
+    assert_same_model,
+    column,
+    launcher,
+    losses,
+    rows,
+    steps,
+    succeed,
+    summary,
+)
+from shardwise.checkpoints.model_file import load_model
+from shardwise.data.darcy import DarcyConfig, Normalizer, load_darcy
+from shardwise.models.tfno import TFNO as Model
+from shardwise.models.tfno import TFNOConfig, to_neuralop
+
+# An odd width, accumulation, clipping that bites, and a last batch of one sample, which leaves a rank without any.
+AWKWARD = [
+    *TFNO,
+    *("--model.hidden_channels", 7, "--micro_batch_size", 3, "--clip_norm", 0.01, "--warmup_steps", 2),
+    *("--data.generated_train_samples", 37),
+]
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    run = tmp_path_factory.mktemp("reference") / "a run"
+    succeed(sys.executable, *AWKWARD, "--output", run)
+    return run
+
+
+def assert_same_result(run, reference, rel=1e-4):
+    assert steps(run) == list(range(1, 16))
+    assert losses(run) == pytest.approx(losses(reference), rel=rel)
+    assert column(run, "lr") == column(reference, "lr")
+    assert summary(run)["metrics"] == pytest.approx(summary(reference)["metrics"], rel=rel)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_config_gives_one_process_s_result(backend, reference, tmp_path):
+    output = succeed(*launcher(backend), *AWKWARD, "--output", tmp_path, SHARDWISE_CACHE=str(tmp_path / "cache"))
+    assert_same_result(tmp_path, reference)
+    assert_same_model(tmp_path, reference, tolerance=1e-4)
+    result, ranks = summary(tmp_path), 1 if backend == "single" else 2
+    assert (result["backend"], result["processes"], len(result["ranks"])) == (backend, ranks, ranks)
+    share = 0.5 if backend.startswith(("fsdp", "zero3")) else 1
+    assert result["local_parameters"] / result["parameters"] == pytest.approx(share, abs=0.05)
+    assert f"{backend}, {ranks} rank(s) on cpu" in output
+    assert output.count("Generating") == 1  # all ranks met an empty cache
+    assert "Warning" not in output
+
+
+def test_one_run_through_six_backends(reference, tmp_path):
+    legs = [("ddp", 2, 2), ("fsdp", 2, 4), ("zero3", 2, 7), ("single", 1, 9), ("zero2", 3, 12), ("fsdp_offload", 2, 99)]
+    for backend, ranks, stop in legs:
+        micro_batch = ["--micro_batch_size", 1] if backend == "zero2" else []
+        succeed(*launcher(backend, ranks), *AWKWARD, *micro_batch, "--stop_at_step", stop, "--output", tmp_path)
+        assert summary(tmp_path)["steps"] == min(stop, 15)
+        assert summary(tmp_path)["status"] == ("stopped" if stop < 15 else "finished")
+    assert_same_result(tmp_path, reference)
+    assert [row["epoch"] for row in rows(tmp_path) if "val/l2_16" in row] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+def test_bf16_with_recomputation_and_compilation(backend, reference, tmp_path):
+    flags = ["--mixed_precision", "bf16", "--dynamo_backend", "aot_eager"]
+    output = succeed(*launcher(backend, 2, *flags), *AWKWARD, "--activation_checkpointing=true", "--output", tmp_path)
+    assert "bf16, activation checkpointing, compiled" in output
+    assert_same_result(tmp_path, reference, rel=0.02)
+    assert losses(tmp_path) != pytest.approx(losses(reference), rel=1e-6)
+
+
+def test_the_run_folder(reference):
+    assert {path.name for path in reference.iterdir()} == {
+        *(".lock", "checkpoints", "config.yaml", "launch.yaml", "run.json", "metrics.jsonl", "summary.json"),
+        *("model.safetensors", "train.log", "curves.png", "predictions_16.png", "predictions_32.png"),
+    }
+    result = summary(reference)
+    assert result["metrics"]["test/samples"] == 11
+    assert all(result["seconds"][phase] > 0 for phase in ("data", "forward_backward", "optimizer"))
+    assert result["samples_per_second"] > 0
+    assert 2**27 < result["peak_memory_bytes"] < 2**32
+    assert yaml.safe_load((reference / "launch.yaml").read_text())["versions"]["torch"] in torch.__version__
+    assert "generated" in (reference / "train.log").read_text()
+
+
+def test_the_exported_model_gives_the_reported_error_in_stock_neuraloperator(reference):
+    weights, about = load_model(reference)
+    model = Model(TFNOConfig(**about["config"]["model"]), about["in_channels"], about["out_channels"])
+    model.load_state_dict(weights)
+    normalizer = Normalizer.from_dict(about["normalizer"])
+    x, y = load_darcy(DarcyConfig(**about["config"]["data"]), 2).test[32].tensors
+    prediction = normalizer.decode_target(to_neuralop(model)(normalizer.encode_input(x)))
+    in_physical_units = ((prediction - y).flatten(1).norm(dim=1) / y.flatten(1).norm(dim=1)).mean().item()
+    assert summary(reference)["metrics"]["test/l2_32"] == pytest.approx(in_physical_units, rel=1e-4)
+
+
+def test_a_run_s_config_reproduces_it_with_one_bar_on_a_terminal(reference, tmp_path):
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    subprocess.run(["stty", "cols", "100", "rows", "30"], stdin=theirs, check=True)
+    command = [sys.executable, ROOT / "recipes/tfno.py", "--config", reference / "config.yaml"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, stdout=theirs, cwd=tmp_path, env=environment, check=True, timeout=120)
+    screen = os.read(ours, 2**16).decode(errors="replace")
+    (run,) = (tmp_path / "runs").iterdir()
+    assert rows(run) == rows(reference)
+    assert "step/s" in screen
+    assert "step 1/15" not in screen
+    assert "step 1/15" in (run / "train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--model.n_modes=[8]", "--model.factorization=dense"],
+        ["--model.n_modes=[4,4,4]", "--data.train_resolution=6", "--data.generated_train_samples=20"],
+    ],
+    ids=["1-D dense", "3-D"],
+)
+def test_other_dimensions_learn(flags, tmp_path):
+    succeed(sys.executable, *TFNO, *flags, "--output", tmp_path)
+    assert losses(tmp_path)[-1] < losses(tmp_path)[0]
+    assert len(list(tmp_path.glob("predictions_*.png"))) == 2
+
+
+@pytest.mark.skipif("SHARDWISE_DATA" not in os.environ, reason="needs the real Darcy files")
+def test_real_data_are_used_whole(tmp_path):
+    succeed(sys.executable, *TFNO, "--data.path", Path(os.environ["SHARDWISE_DATA"], "darcy"), "--output", tmp_path)
+    assert summary(tmp_path)["steps"] == 3 * 113
+    assert summary(tmp_path)["metrics"]["test/samples"] == 50
+    assert summary(tmp_path)["metrics"]["test/l2_16"] < 0.3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_config_on_gpus_gives_the_cpu_s_result(backend, reference, tmp_path):
+    for stop in (7, 99):
+        command = [*launcher(backend, torch.cuda.device_count()), *AWKWARD, "--stop_at_step", stop]
+        succeed(*command, "--output", tmp_path, gpu=True)
+    assert summary(tmp_path)["device"] != "cpu"
+    assert_same_result(tmp_path, reference)
