@@ -29,6 +29,7 @@ CASES = {
     "2-D coarser than the modes": ({"n_modes": [8, 8]}, (5, 4)),
     "2-D padded": ({"n_modes": [4, 6], "domain_padding": [0.25, 0.1]}, (8, 11)),
     "2-D linear lifting": ({"n_modes": [4, 4], "lifting_channel_ratio": 0, "channel_mlp_expansion": 1.5}, (6, 10)),
+    "2-D of width 2": ({"n_modes": [2, 1], "hidden_channels": 2, "rank": 0.1}, (4, 4)),
     "3-D": ({"n_modes": [4, 7, 4]}, (7, 6, 8)),
 }
 both_factorizations = pytest.mark.parametrize("factorization", ["tucker", "dense"])
@@ -224,9 +225,11 @@ def test_dropout_is_for_training_only():
 
 @pytest.mark.parametrize("grid", [(9,), (8, 5), (4, 5, 6)])
 def test_losses_are_means_of_neuraloperators(grid):
-    prediction, target = torch.randn(2, 3, 2, *grid)
+    prediction, target = torch.randn(3, 2, *grid, requires_grad=True), torch.randn(3, 2, *grid)
     for ours, theirs in ((relative_l2, neuralop.LpLoss), (relative_h1, neuralop.H1Loss)):
-        torch.testing.assert_close(ours(prediction, target), theirs(d=len(grid))(prediction, target) / 6)
+        loss, expected = ours(prediction, target), theirs(d=len(grid))(prediction, target) / 6
+        torch.testing.assert_close(loss, expected)
+        torch.testing.assert_close(torch.autograd.grad(loss, prediction), torch.autograd.grad(expected, prediction))
         assert ours(1000 * prediction.half(), target.half()).isfinite()
         with pytest.raises(ShardwiseError, match="shapes"):
             ours(prediction, target[:, :1])

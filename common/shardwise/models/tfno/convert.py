@@ -113,10 +113,10 @@ def _spectral_views(conv: SpectralConv, weight: Any) -> Iterator[tuple[Tensor, T
     axes = len(conv.stored_modes)
     modes, part = range(2, axes + 2), axes + 2  # axes of the stock (in, out, *modes, 2)
     if isinstance(conv, TuckerSpectralConv):
-        core = torch.view_as_real(weight.core).permute(part, *modes, 0, 1)
+        core = torch.view_as_real(weight.core).permute(part, *modes, 1, 0)
         yield conv.core.view(core.shape), core
         factors = [conv.in_factor, conv.out_factor, *conv.mode_factors]
         yield from zip(factors, map(torch.view_as_real, weight.factors), strict=True)
     else:
-        dense = torch.view_as_real(weight.tensor).permute(*modes, part, 0, 1)
+        dense = torch.view_as_real(weight.tensor).permute(*modes, part, 1, 0)
         yield conv.get_parameter("weight").view(dense.shape), dense

@@ -1,7 +1,7 @@
 """neuraloperator's relative errors, as means over the batch and the channels of (batch, channels, *grid) tensors."""
 
 import torch
-from neuralop.losses import H1Loss, LpLoss
+from neuralop.losses import LpLoss
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
@@ -15,7 +15,13 @@ def relative_l2(prediction: Tensor, target: Tensor) -> Tensor:
 def relative_h1(prediction: Tensor, target: Tensor) -> Tensor:
     """The same in the H1 norm, which adds the periodic central differences on the unit cube."""
     prediction, target = _comparable(prediction, target)
-    return H1Loss(d=target.ndim - 2, reduction="mean")(prediction, target)
+    # Not neuraloperator's H1Loss, whose many small operations show in the time of a small model's step.
+    return (_h1_norm(prediction - target) / (_h1_norm(target) + 1e-8)).mean()
+
+
+def _h1_norm(field: Tensor) -> Tensor:
+    slopes = [(field.roll(-1, axis) - field.roll(1, axis)) * (field.shape[axis] / 2) for axis in range(2, field.ndim)]
+    return torch.linalg.vector_norm(torch.stack([field, *slopes], dim=2).flatten(2), dim=2)
 
 
 def _comparable(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

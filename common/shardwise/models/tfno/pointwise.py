@@ -4,6 +4,7 @@ On a CPU their time goes to passes over memory. So each has, beside its plain fo
 cache-sized run of points through all steps before it starts the next, forward and backward.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.models.tfno.onednn import FastProducts
+from shardwise.models.tfno.products import weight_grad
 
 TILE_NUMBERS_PER_THREAD = 1 << 19
 
@@ -55,100 +57,106 @@ def _can_tile(*tensors: Tensor) -> bool:
     )
 
 
-def _tiles(points: int, channels: int) -> list[slice]:
-    most_rows = max(TILE_NUMBERS_PER_THREAD * torch.get_num_threads() // channels, 1)
-    return [slice(start, start + most_rows) for start in range(0, points, most_rows)]
+def _tile_rows(channels: int) -> int:
+    return max(TILE_NUMBERS_PER_THREAD * torch.get_num_threads() // channels, 1)
+
+
+def _tiles(rows: int, *matrices: Tensor) -> list[tuple[Tensor, ...]]:
+    """The same runs of rows of each matrix."""
+    if len(matrices[0]) <= rows:
+        return [matrices]
+    return list(zip(*(matrix.split(rows) for matrix in matrices), strict=True))
+
+
+def _total(shares: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Each weight's gradient, summed over the tiles."""
+    return [functools.reduce(torch.Tensor.add_, grads).contiguous() for grads in zip(*shares, strict=True)]
 
 
 def _gelu_backward_(grad: Tensor, before: Tensor) -> Tensor:
     return torch.ops.aten.gelu_backward.grad_input(grad, before, grad_input=grad)
 
 
-def _linear_backward(grad: Tensor, points: Tensor, weight_grad: Tensor, bias_grad: Tensor) -> None:
-    weight_grad.addmm_(grad.T, points)
-    bias_grad.add_(grad.sum(0))
-
-
 def _mlp_backward(
-    grad: Tensor, points: Tensor, hidden: Tensor, active: Tensor, output_weight: Tensor, grads: Sequence[Tensor]
-) -> Tensor:
-    """Add one tile's share to the gradients of the MLP's weights, and return the gradient of `hidden`."""
-    _linear_backward(grad, active, *grads[2:])
-    hidden_grad = _gelu_backward_(grad @ output_weight, hidden)
-    _linear_backward(hidden_grad, points, *grads[:2])
-    return hidden_grad
+    grad: Tensor, points: Tensor, hidden: Tensor, active: Tensor, output_weight: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """The gradient of `hidden`, and those of the MLP's weights."""
+    output_grads = weight_grad(grad, active), grad.sum(0)
+    grad = _gelu_backward_(grad @ output_weight, hidden)
+    return grad, [weight_grad(grad, points), grad.sum(0), *output_grads]
 
 
 class _TiledMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, points: Tensor, *weights: Tensor) -> Tensor:
         hidden_weight, hidden_bias, output_weight, output_bias = weights
-        ctx.tiles = _tiles(len(points), len(hidden_bias))
         output = points.new_empty(len(points), len(output_bias))
+        ctx.rows = _tile_rows(len(hidden_bias))
         kept: list[Tensor] = []
         with FastProducts(points.device):
-            for tile in ctx.tiles:
-                hidden = F.linear(points[tile], hidden_weight, hidden_bias)
+            for tile, output_tile in _tiles(ctx.rows, points, output):
+                hidden = F.linear(tile, hidden_weight, hidden_bias)
                 active = F.gelu(hidden)
-                torch.addmm(output_bias, active, output_weight.T, out=output[tile])
+                torch.addmm(output_bias, active, output_weight.T, out=output_tile)
                 kept += hidden, active
-        ctx.save_for_backward(points, *weights, *kept)
+        ctx.save_for_backward(points, hidden_weight, output_weight, *kept)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        points, *saved = ctx.saved_tensors
-        weights, kept = saved[:4], saved[4:]
-        hidden_weight, _, output_weight, _ = weights
-        grads = [torch.zeros_like(weight) for weight in weights]
-        points_grad = points.new_empty(points.shape) if ctx.needs_input_grad[0] else None
+        points, hidden_weight, output_weight, *kept = ctx.saved_tensors
+        points_grad = points.new_empty(points.shape)
+        shares = []
         with FastProducts(points.device):
-            for tile, hidden, active in zip(ctx.tiles, kept[::2], kept[1::2], strict=True):
-                hidden_grad = _mlp_backward(grad[tile], points[tile], hidden, active, output_weight, grads)
-                if points_grad is not None:
-                    torch.mm(hidden_grad, hidden_weight, out=points_grad[tile])
-        return points_grad, *grads
+            for index, (tile, output_grad, tile_grad) in enumerate(_tiles(ctx.rows, points, grad, points_grad)):
+                hidden, active = kept[2 * index : 2 * index + 2]
+                hidden_grad, mlp_grads = _mlp_backward(output_grad, tile, hidden, active, output_weight)
+                shares.append(mlp_grads)
+                if ctx.needs_input_grad[0]:
+                    torch.mm(hidden_grad, hidden_weight, out=tile_grad)
+        return points_grad if ctx.needs_input_grad[0] else None, *_total(shares)
 
 
 class _TiledLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activate: bool, points: Tensor, convolved: Tensor, *weights: Tensor) -> Tensor:
         skip_weight, bias, gate, hidden_weight, hidden_bias, output_weight, output_bias = weights
-        ctx.activate, ctx.tiles = activate, _tiles(*points.shape)
         output = points.new_empty(points.shape)
+        ctx.activate, ctx.rows = activate, _tile_rows(len(bias))
         kept: list[Tensor | None] = []
         with FastProducts(points.device):
-            for tile in ctx.tiles:
-                mixed = (convolved[tile] + bias).addmm_(points[tile], skip_weight.T)
+            for tile, convolved_tile, output_tile in _tiles(ctx.rows, points, convolved, output):
+                mixed = (convolved_tile + bias).addmm_(tile, skip_weight.T)
                 mlp_input = F.gelu(mixed) if activate else mixed
                 hidden = F.linear(mlp_input, hidden_weight, hidden_bias)
                 active = F.gelu(hidden)
-                gated = torch.addcmul(output_bias, points[tile], gate, out=None if activate else output[tile])
+                gated = torch.addcmul(output_bias, tile, gate, out=None if activate else output_tile)
                 gated.addmm_(active, output_weight.T)
                 if activate:
-                    torch.ops.aten.gelu.out(gated, out=output[tile])
+                    torch.ops.aten.gelu.out(gated, out=output_tile)
                 kept += mixed, mlp_input, hidden, active, gated if activate else None
-        ctx.save_for_backward(points, *weights, *kept)
+        ctx.save_for_backward(points, skip_weight, gate, hidden_weight, output_weight, *kept)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        points, *saved = ctx.saved_tensors
-        weights, kept = saved[:7], saved[7:]
-        skip_weight, _, gate, hidden_weight, _, output_weight, _ = weights
-        skip_grad, bias_grad, gate_grad, *mlp_grads = grads = [torch.zeros_like(weight) for weight in weights]
+        points, skip_weight, gate, hidden_weight, output_weight, *kept = ctx.saved_tensors
         points_grad, convolved_grad = points.new_empty(points.shape), points.new_empty(points.shape)
+        tiles = _tiles(ctx.rows, points, grad, points_grad, convolved_grad)
+        shares = []
         with FastProducts(points.device):
-            for index, tile in enumerate(ctx.tiles):
+            for index, (tile, output_grad, tile_grad, mixed_grad) in enumerate(tiles):
                 mixed, mlp_input, hidden, active, gated = kept[5 * index : 5 * index + 5]
-                gated_grad = torch.ops.aten.gelu_backward(grad[tile], gated) if ctx.activate else grad[tile]
-                gate_grad.add_((gated_grad * points[tile]).sum(0))
-                hidden_grad = _mlp_backward(gated_grad, mlp_input, hidden, active, output_weight, mlp_grads)
-                mixed_grad = torch.mm(hidden_grad, hidden_weight, out=convolved_grad[tile])
+                # The two results serve as scratch space first, so that a tile touches less memory.
+                if ctx.activate:
+                    output_grad = torch.ops.aten.gelu_backward.grad_input(output_grad, gated, grad_input=tile_grad)
+                gate_grad = torch.mul(output_grad, tile, out=mixed_grad).sum(0)
+                hidden_grad, mlp_grads = _mlp_backward(output_grad, mlp_input, hidden, active, output_weight)
+                torch.mm(hidden_grad, hidden_weight, out=mixed_grad)
                 if ctx.activate:
                     _gelu_backward_(mixed_grad, mixed)
-                _linear_backward(mixed_grad, points[tile], skip_grad, bias_grad)
-                torch.mul(gated_grad, gate, out=points_grad[tile]).addmm_(mixed_grad, skip_weight)
-        return None, points_grad, convolved_grad, *grads
+                shares.append([weight_grad(mixed_grad, tile), mixed_grad.sum(0), gate_grad, *mlp_grads])
+                torch.mul(output_grad, gate, out=tile_grad).addmm_(mixed_grad, skip_weight)
+        return None, points_grad, convolved_grad, *_total(shares)

@@ -12,7 +12,7 @@ from tensorly.tucker_tensor import validate_tucker_rank
 from torch import Tensor, nn
 
 from shardwise.models.tfno.fourier import kept_modes, to_field, to_spectrum
-from shardwise.models.tfno.products import times_weights
+from shardwise.models.tfno.modes import dense_product
 from shardwise.models.tfno.tucker import tucker_product
 
 
@@ -40,29 +40,24 @@ class SpectralConv(nn.Module):
 
 
 class DenseSpectralConv(SpectralConv):
-    """`weight` is (*modes, 2, in, out), with all axes but the last flattened."""
+    """`weight` is (*modes, 2, out, in), with all axes but the last flattened."""
 
     def __init__(self, channels: int, stored_modes: Sequence[int]) -> None:
         super().__init__(stored_modes)
         self.weight = _complex_normal((math.prod(stored_modes) * 2 * channels, channels), channels**-0.5)
 
     def mix(self, spectrum: Tensor) -> Tensor:
-        _, *modes, batch, channels = spectrum.shape
+        modes = spectrum.shape[1:-2]
         weight: Tensor = self.weight
         if tuple(modes) != self.stored_modes:
             weight = weight.view(*self.stored_modes, -1)[tuple(self.windows(modes))]
-        # Times the weight's stacked parts, these two rows give the real and the imaginary part of the product.
-        real, imaginary = spectrum.unbind()
-        rows = torch.stack([real, -imaginary, imaginary, real], dim=-2).reshape(
-            math.prod(modes), 2 * batch, 2 * channels
-        )
-        return times_weights(rows, weight).view(*modes, batch, 2, channels).movedim(-2, 0)
+        return dense_product(spectrum, weight)
 
 
 class TuckerSpectralConv(SpectralConv):
     """The weights as a Tucker core and one factor for each of its axes.
 
-    `core` is (2, *mode ranks, in rank, out rank), with all axes but the last flattened.
+    `core` is (2, *mode ranks, out rank, in rank), with all axes but the last flattened.
     `in_factor`, `out_factor` and `mode_factor_<axis>` are (size, rank, 2).
     """
 
@@ -72,7 +67,7 @@ class TuckerSpectralConv(SpectralConv):
         in_rank, out_rank, *mode_ranks = ranks
         # TensorLy-Torch's rule, which gives the full weights the spread of the dense ones.
         std = (channels * math.prod(ranks)) ** (-0.5 / (len(ranks) + 1))
-        self.core = _complex_normal((2 * math.prod(mode_ranks) * in_rank, out_rank), std)
+        self.core = _complex_normal((2 * math.prod(mode_ranks) * out_rank, in_rank), std)
         self.in_factor = _complex_normal((channels, in_rank, 2), std)
         self.out_factor = _complex_normal((channels, out_rank, 2), std)
         # Not a ParameterList: ZeRO-3 gathers a module's parameters when it is called, and a list never is.
@@ -84,8 +79,9 @@ class TuckerSpectralConv(SpectralConv):
         return [getattr(self, f"mode_factor_{axis}") for axis in range(len(self.stored_modes))]
 
     def mix(self, spectrum: Tensor) -> Tensor:
-        windows = self.windows(spectrum.shape[1:-2])
-        mode_factors = [factor[window] for factor, window in zip(self.mode_factors, windows, strict=True)]
+        modes, mode_factors = spectrum.shape[1:-2], self.mode_factors
+        if tuple(modes) != self.stored_modes:
+            mode_factors = [factor[window] for factor, window in zip(mode_factors, self.windows(modes), strict=True)]
         return tucker_product(spectrum, self.core, self.in_factor, self.out_factor, mode_factors)
 
 
