@@ -102,7 +102,7 @@ def test_every_route_matches_stock_at_the_default_width(route, monkeypatch):
 def test_the_global_precision_setting_is_left_alone():
     before = torch.backends.mkldnn.matmul.fp32_precision, torch.get_float32_matmul_precision()
     run(make_model(), torch.randn(2, 2, 8, 8))
-    with pytest.raises(RuntimeError), onednn.FastProducts(torch.device("cpu")):
+    with pytest.raises(RuntimeError), onednn.fast_products(torch.device("cpu")):
         torch.ones(2, 3) @ torch.ones(2, 3)
     assert (torch.backends.mkldnn.matmul.fp32_precision, torch.get_float32_matmul_precision()) == before
 
@@ -205,9 +205,13 @@ def test_activation_checkpointing(factorization):
 
 @both_factorizations
 def test_compiles_to_one_graph(factorization):
+    torch.compiler.reset()
     model, x = make_model(factorization=factorization, n_layers=1), torch.randn(2, 2, 8, 5)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     expected = run(model, x)
-    assert_near(run(torch.compile(model, backend="aot_eager", fullgraph=True), x), expected)
+    assert_near(run(compiled, x), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(run(compiled, x), expected, 0.08)
 
 
 def test_training_after_inference_mode():

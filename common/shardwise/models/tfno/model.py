@@ -87,6 +87,10 @@ class FourierLayer(nn.Module):
         self.output_weight, self.output_bias = _linear_parameters(config.mlp_channels, width)
 
     def forward(self, field: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            # One graph for each grid: with symbolic grid sizes, compiling the transforms takes minutes.
+            for axis in range(field.ndim - 2):
+                torch._dynamo.mark_static(field, axis)
         mlp_weights = [self.hidden_weight, self.hidden_bias, self.output_weight, self.output_bias]
         points = finish_layer(
             field.flatten(0, -2),

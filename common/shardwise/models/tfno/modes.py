@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.models.tfno.onednn import FastProducts
+from shardwise.models.tfno.onednn import fast_products
 
 
 def dense_product(spectrum: Tensor, weights: Tensor) -> Tensor:
@@ -60,13 +60,13 @@ class _DenseProduct(torch.autograd.Function):
         rows = as_rows(spectrum)
         # The parameter itself is saved: a view or a cast copy would stay in memory after ZeRO-3 has released it.
         ctx.save_for_backward(rows, weights)
-        with FastProducts(rows.device):
+        with fast_products(rows.device):
             return as_spectrum(multiply_modes(rows, weights, spectrum.shape[1:-2]), spectrum.shape)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         rows, weights = ctx.saved_tensors
-        with FastProducts(rows.device):
+        with fast_products(rows.device):
             rows_grad, weights_grad = multiply_modes_backward(as_rows(grad), rows, weights, grad.shape[1:-2])
         return as_spectrum(rows_grad, grad.shape), weights_grad.view(weights.shape)

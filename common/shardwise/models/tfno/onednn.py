@@ -8,23 +8,11 @@ from typing import Any
 import torch
 
 
-class FastProducts:
+def fast_products(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """A context in which matrix products are in full precision, even under autocast, and take the fastest route."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.contexts: list[Any] = []
-        if device.type == "cpu" and not torch.compiler.is_compiling() and is_faster_and_exact():
-            self.contexts.append(_through_onednn())
-        if torch.is_autocast_enabled(device.type):
-            self.contexts.append(torch.autocast(device.type, enabled=False))
-
-    def __enter__(self) -> None:
-        for context in self.contexts:
-            context.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        for context in self.contexts:
-            context.__exit__(None, None, None)
+    if torch.compiler.is_compiling() or device.type != "cpu" or not is_faster_and_exact():
+        return torch.autocast(device.type, enabled=False)
+    return _through_onednn()
 
 
 @functools.cache
@@ -36,7 +24,7 @@ def is_faster_and_exact() -> bool:
         return False
     needs_all_bits = torch.full((256, 256), 1 + 2**-23, dtype=torch.float32, device="cpu")
     identity = torch.eye(256, dtype=torch.float32, device="cpu")
-    with torch.autocast("cpu", enabled=False), _through_onednn():
+    with _through_onednn():
         return torch.equal(needs_all_bits @ identity, needs_all_bits)
 
 
@@ -46,11 +34,12 @@ def _through_onednn() -> Iterator[None]:
     # oneDNN takes up that permission on AMX units alone, and elsewhere computes in float32.
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     previous = setting.fp32_precision
-    if previous == "bf16":  # set by the user or by another thread, and theirs to restore
-        yield
-        return
-    setting.fp32_precision = "bf16"
+    is_ours = previous != "bf16"  # else the user or another thread set it, and it is theirs to restore
+    if is_ours:
+        setting.fp32_precision = "bf16"
     try:
-        yield
+        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
+            yield
     finally:
-        setting.fp32_precision = previous
+        if is_ours:
+            setting.fp32_precision = previous

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.models.tfno.onednn import FastProducts
+from shardwise.models.tfno.onednn import fast_products
 from shardwise.models.tfno.products import weight_grad
 
 TILE_NUMBERS_PER_THREAD = 1 << 19
@@ -93,7 +93,7 @@ class _TiledMLP(torch.autograd.Function):
         output = points.new_empty(len(points), len(output_bias))
         ctx.rows = _tile_rows(len(hidden_bias))
         kept: list[Tensor] = []
-        with FastProducts(points.device):
+        with fast_products(points.device):
             for tile, output_tile in _tiles(ctx.rows, points, output):
                 hidden = F.linear(tile, hidden_weight, hidden_bias)
                 active = F.gelu(hidden)
@@ -108,7 +108,7 @@ class _TiledMLP(torch.autograd.Function):
         points, hidden_weight, output_weight, *kept = ctx.saved_tensors
         points_grad = points.new_empty(points.shape)
         shares = []
-        with FastProducts(points.device):
+        with fast_products(points.device):
             for index, (tile, output_grad, tile_grad) in enumerate(_tiles(ctx.rows, points, grad, points_grad)):
                 hidden, active = kept[2 * index : 2 * index + 2]
                 hidden_grad, mlp_grads = _mlp_backward(output_grad, tile, hidden, active, output_weight)
@@ -125,7 +125,7 @@ class _TiledLayer(torch.autograd.Function):
         output = points.new_empty(points.shape)
         ctx.activate, ctx.rows = activate, _tile_rows(len(bias))
         kept: list[Tensor | None] = []
-        with FastProducts(points.device):
+        with fast_products(points.device):
             for tile, convolved_tile, output_tile in _tiles(ctx.rows, points, convolved, output):
                 mixed = (convolved_tile + bias).addmm_(tile, skip_weight.T)
                 mlp_input = F.gelu(mixed) if activate else mixed
@@ -146,7 +146,7 @@ class _TiledLayer(torch.autograd.Function):
         points_grad, convolved_grad = points.new_empty(points.shape), points.new_empty(points.shape)
         tiles = _tiles(ctx.rows, points, grad, points_grad, convolved_grad)
         shares = []
-        with FastProducts(points.device):
+        with fast_products(points.device):
             for index, (tile, output_grad, tile_grad, mixed_grad) in enumerate(tiles):
                 mixed, mlp_input, hidden, active, gated = kept[5 * index : 5 * index + 5]
                 # The two results serve as scratch space first, so that a tile touches less memory.

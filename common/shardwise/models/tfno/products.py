@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.models.tfno.onednn import FastProducts
+from shardwise.models.tfno.onednn import fast_products
 
 
 def weight_grad(grad: Tensor, rows: Tensor) -> Tensor:
@@ -28,13 +28,13 @@ def along_axes(values: Tensor, matrices: Sequence[Tensor], leading: Sequence[int
 
 
 class _AlongAxes(torch.autograd.Function):
-    """Autograd's own backward pass would run outside `FastProducts`."""
+    """Autograd's own backward pass would run outside `fast_products`."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, leading: Sequence[int], shape: Sequence[int], *matrices: Tensor) -> Tensor:
         ctx.save_for_backward(*matrices)
         ctx.leading, ctx.given_shape = leading, values.shape
-        with FastProducts(values.device):
+        with fast_products(values.device):
             for matrix, count in zip(matrices, leading, strict=True):
                 values = along_axis(matrix, values, count)
         return values.view(shape)
@@ -42,7 +42,7 @@ class _AlongAxes(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         matrices = ctx.saved_tensors
-        with FastProducts(grad.device):
+        with fast_products(grad.device):
             for matrix, count in zip(matrices[::-1], ctx.leading[::-1], strict=True):
                 grad = along_axis(matrix.T, grad, count)
         return grad.view(ctx.given_shape), None, None, *[None] * len(matrices)

@@ -2,7 +2,7 @@
 
 The channels are projected onto the in rank, multiplied by the core as expanded to each mode, and taken back from the
 out rank, so the dense weights are never formed. The backward pass is written out, so that it too runs
-under `FastProducts` and its many small steps need no autograd bookkeeping.
+under `fast_products` and its many small steps need no autograd bookkeeping.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from shardwise.models.tfno.constants import constant
 from shardwise.models.tfno.modes import as_rows, as_spectrum, multiply_modes, multiply_modes_backward
-from shardwise.models.tfno.onednn import FastProducts
+from shardwise.models.tfno.onednn import fast_products
 from shardwise.models.tfno.products import along_axis, weight_grad
 
 
@@ -72,7 +72,7 @@ class _TuckerProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, spectrum: Tensor, core: Tensor, *factors: Tensor) -> Tensor:
         modes = spectrum.shape[1:-2]
-        with FastProducts(spectrum.device):
+        with fast_products(spectrum.device):
             in_matrix, out_matrix, *mode_matrices = [
                 form.matrix(factor, spectrum.dtype) for form, factor in zip(_forms(len(modes)), factors, strict=True)
             ]
@@ -93,7 +93,7 @@ class _TuckerProduct(torch.autograd.Function):
         shape, modes = grad.shape, grad.shape[1:-2]
         rows, projected, mixed, in_matrix, out_matrix, *saved = ctx.saved_tensors
         mode_matrices, cores = saved[: len(modes)], saved[len(modes) :]
-        with FastProducts(grad.device):
+        with fast_products(grad.device):
             grad = as_rows(grad)
             out_matrix_grad = weight_grad(grad, mixed)
             grad, core_grad = multiply_modes_backward(grad @ out_matrix, projected, cores[-1], modes)
