@@ -1,7 +1,7 @@
 """Time per phase of a run."""
 
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ class PhaseClock:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._seconds: dict[str, float] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
         self._marks: deque[tuple[str, Any]] = deque()
         self.enter("other")
 

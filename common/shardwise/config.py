@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from jsonargparse import SUPPRESS, ArgumentError, ArgumentParser, set_parsing_settings
+from jsonargparse import (
+    SUPPRESS,
+    ArgumentError,
+    ArgumentParser,
+    get_loader,
+    set_dumper,
+    set_loader,
+    set_parsing_settings,
+)
 
 from shardwise.errors import ShardwiseError
 
@@ -88,7 +96,11 @@ Config = TypeVar("Config", bound=RunConfig)
 def parse_config(config_type: type[Config], arguments: Sequence[str], description: str | None = None) -> Config:
     """Read `--config` files and flags from left to right; later values win."""
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = ArgumentParser(description=description, usage="%(prog)s [options]", exit_on_error=False)
+    set_loader("layers", _load_yaml, exceptions=(yaml.YAMLError,))
+    set_dumper("layers", lambda values: yaml.safe_dump(values, sort_keys=False))
+    parser = ArgumentParser(
+        description=description, usage="%(prog)s [options]", exit_on_error=False, parser_mode="layers"
+    )
     parser.add_argument("--config", action="config", help="A YAML file of these options. Repeat it to add layers.")
     parser.add_argument("--local_rank", type=int, help=SUPPRESS, default=SUPPRESS)  # the deepspeed launcher passes it
     parser.add_class_arguments(config_type, help="Options")
@@ -97,6 +109,12 @@ def parse_config(config_type: type[Config], arguments: Sequence[str], descriptio
     except (ArgumentError, yaml.YAMLError, UnicodeDecodeError) as error:
         raise ShardwiseError(str(error)) from error
     return config_type(**{key: value for key, value in vars(values).items() if key not in ("config", "local_rank")})
+
+
+def _load_yaml(text: str) -> Any:
+    """A file of comments alone is an empty layer. Flag values come through here too, and have no line break."""
+    value = get_loader("yaml")(text)
+    return {} if value is None and "\n" in text else value
 
 
 def _seconds(duration: str) -> float:

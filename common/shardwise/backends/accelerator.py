@@ -8,8 +8,6 @@ from typing import Any
 import accelerate
 import torch
 from accelerate.utils import (
-    DynamoBackend,
-    TorchDynamoPlugin,
     concatenate,
     convert_outputs_to_fp32,
     gather_object,
@@ -25,7 +23,7 @@ from torch.utils.data import DataLoader
 
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
-from shardwise.backends.blocks import compile_blocks, recompute_blocks
+from shardwise.backends.blocks import compile_blocks, compile_options, recompute_blocks
 from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, Claims
 from shardwise.backends.launcher import find_launcher
 from shardwise.backends.loader import ShardedLoader, loader_batch_size
@@ -81,8 +79,9 @@ class Accelerator(accelerate.Accelerator):
 
         self._batches_per_step = kwargs.get("gradient_accumulation_steps", 1)
         # Compiled here, block by block: Accelerate does it differently on each backend, and allows TF32 when it does.
-        self._dynamo = kwargs.pop("dynamo_plugin", None) or TorchDynamoPlugin(kwargs.pop("dynamo_backend", None))
-        required = self.backend.start(precision) | {"mixed_precision": precision, "dynamo_backend": "no"}
+        self._compile = compile_options(self.launcher, kwargs.pop("dynamo_plugin", None), kwargs.get("dynamo_backend"))
+        required = self.backend.start(precision)
+        required.update(mixed_precision=precision, dynamo_backend="no")
         handlers = {type(h): h for h in required.get("kwargs_handlers", []) + (kwargs.get("kwargs_handlers") or [])}
         super().__init__(**kwargs | required | {"kwargs_handlers": list(handlers.values())})
         check_processes(self.launcher, self.num_processes)
@@ -95,20 +94,21 @@ class Accelerator(accelerate.Accelerator):
         self.seed = seed
         self.clip_norm = clip_norm
         self.recomputes = activation_checkpointing or parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
-        self.compiles = self._dynamo.backend != DynamoBackend.NO
+        self.compiles = self._compile is not None
         self.clock = PhaseClock(self.device)
         self.loaders: list[ShardedLoader] = []
         self.schedulers: list[LRScheduler] = []
         self.micro_batch: MicroBatch | None = None
         """What a prepared loader last yielded, while one is being read."""
-        self._loss_share: Tensor | None = None
+        self.loss_share = torch.zeros(())
+        """This rank's part of the latest batch's mean loss: summed over ranks, it is that mean."""
         self._mid_batch = False
 
     # Set-up
 
     def prepare(self, *objects: Any) -> Any:
         """Prepare a model with its optimizer, loaders (the one for training first) and schedulers."""
-        prepared = {id(o): self.prepare_data_loader(o) for o in objects if isinstance(o, DataLoader)}
+        prepared: dict[int, Any] = {id(o): self.prepare_data_loader(o) for o in objects if isinstance(o, DataLoader)}
         models = [o for o in objects if isinstance(o, nn.Module)]
         optimizers = [o for o in objects if isinstance(o, Optimizer)]
         if models or optimizers:
@@ -141,9 +141,8 @@ class Accelerator(accelerate.Accelerator):
 
     def _prepare_training(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, PreparedOptimizer]:
         self.backend.before_prepare(self, model, optimizer, self.loaders[0].plan if self.loaders else None)
-        if self.compiles:
-            options = self._dynamo.to_kwargs()
-            compile_blocks(model, {key: value for key, value in options.items() if key != "use_regional_compilation"})
+        if self._compile is not None:
+            compile_blocks(model, self._compile)
         if self.recomputes:
             recompute_blocks(model)
         if self.mixed_precision in DTYPES and self.backend.needs_autocast:
@@ -175,15 +174,10 @@ class Accelerator(accelerate.Accelerator):
         else:
             share = 1 / (self.num_processes * self.gradient_accumulation_steps)
         contribution = loss.detach().float() * share
-        self._loss_share = self._loss_share + contribution if self._mid_batch else contribution
+        self.loss_share = self.loss_share + contribution if self._mid_batch else contribution
         self._mid_batch = True
         # Every backend averages over ranks, and the shares are meant to be summed.
         self.backend.backward(loss * (share * self.num_processes), self.sync_gradients, **kwargs)
-
-    @property
-    def loss_share(self) -> Tensor | None:
-        """This rank's part of the latest batch's mean loss: summed over ranks, it is that mean."""
-        return self._loss_share
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor | None:
         """Clip the whole batch's gradient and return its norm. Before the batch is complete, do nothing."""

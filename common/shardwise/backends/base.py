@@ -77,7 +77,7 @@ class Backend:
 
     def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
         self.model, self._stock_optimizer = model, optimizer
-        self.parameters = dict(self.module.named_parameters())
+        self.parameters: dict[str, Any] = dict(self.module.named_parameters())
         if not self._is_wrapped():
             raise ShardwiseError(f"The config asks for {self.name}, but the model was not wrapped for it.")
 

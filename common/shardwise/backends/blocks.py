@@ -4,10 +4,28 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shardwise.backends.launcher import Launcher
 from shardwise.errors import ShardwiseError
+
+_DYNAMO_SETTINGS = {
+    "backend": "dynamo_backend",
+    "mode": "dynamo_mode",
+    "fullgraph": "dynamo_use_fullgraph",
+    "dynamic": "dynamo_use_dynamic",
+}
+
+
+def compile_options(launcher: Launcher, plugin: TorchDynamoPlugin | None, backend: str | None) -> dict[str, Any] | None:
+    """Arguments for torch.compile, if it is asked for. Under DeepSpeed, `accelerate launch` does not pass them on."""
+    stated = {key: found[0] for key, name in _DYNAMO_SETTINGS.items() if (found := launcher.stated(name))}
+    plugin = plugin or TorchDynamoPlugin(**stated | {"backend": backend or stated.get("backend") or None})
+    if plugin.backend == DynamoBackend.NO:
+        return None
+    return {key: value for key, value in plugin.to_kwargs().items() if key != "use_regional_compilation"}
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

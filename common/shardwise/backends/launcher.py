@@ -45,7 +45,7 @@ class Launcher:
         """A setting of `accelerate launch` and its source, if the user gave it. As there, a flag beats the file."""
         if key in self.flags:
             return self.flags[key], f"accelerate launch --{key}"
-        for section in (self.file_settings, self.file_settings.get("deepspeed_config") or {}):
+        for section in (self.file_settings, *(self.file_settings.get(name) or {} for name in _SECTIONS)):
             if section.get(key) is not None:
                 return section[key], f"{key} in {self.config_file}"
         return None

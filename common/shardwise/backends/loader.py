@@ -134,7 +134,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(user_init: Callable[[int], None] | None, worker: int) -> None:
-    # torch makes SIGTERM fatal to workers. Launchers signal a rank's children too, and it needs them until it has saved.
+    # torch makes SIGTERM fatal to workers. Launchers signal a rank's children too, which it needs until it has saved.
     if callable(handler := signal.getsignal(signal.SIGTERM)):
         signal.signal(signal.SIGTERM, handler)
     if user_init:

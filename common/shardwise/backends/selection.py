@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from accelerate.utils import parse_flag_from_env
 
 from shardwise.backends.base import Backend
@@ -17,9 +18,7 @@ def select_backend(launcher: Launcher, claims: Claims, deepspeed_config: Path | 
     on_cpu = cpu or not gpus or parse_flag_from_env("ACCELERATE_USE_CPU")
     if on_cpu:
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # rather than Apple's GPU, which has no collectives
-        os.environ["DS_ACCELERATOR"] = (
-            "cpu"  # DeepSpeed warns if it has to guess, and Accelerate imports it for FSDP too
-        )
+        os.environ["DS_ACCELERATOR"] = "cpu"  # or DeepSpeed warns, and Accelerate imports it for FSDP too
     elif local_ranks() > gpus:
         raise ShardwiseError(f"{local_ranks()} ranks were started on a machine with {gpus} GPU(s). Start one a GPU.")
 
@@ -28,6 +27,7 @@ def select_backend(launcher: Launcher, claims: Claims, deepspeed_config: Path | 
     if "LOCAL_RANK" not in os.environ:
         _check_alone(launcher, sharded=use_fsdp or use_zero)
         return Backend(on_cpu)
+    _rejoin_after_restart(on_cpu)
     if use_fsdp and use_zero:
         raise ShardwiseError(
             f"{launcher.config_file or 'The launcher'} asks for FSDP, and --deepspeed_config for ZeRO."
@@ -54,6 +54,17 @@ def check_processes(launcher: Launcher, processes: int) -> None:
         raise ShardwiseError(
             f"{source} asks for {asked} ranks, but {processes} started. "
             "Launch with accelerate_configs/ddp.yaml or a sharded config; they start CPU ranks too."
+        )
+
+
+def _rejoin_after_restart(on_cpu: bool) -> None:
+    """torchrun keeps its store across restarts, so new ranks would read the dead ranks' addresses from it."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if attempt != "0" and not dist.is_initialized():
+        store, rank, ranks = next(dist.rendezvous("env://"))
+        backend = "gloo" if on_cpu else "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "cpu:gloo,xpu:xccl"
+        dist.init_process_group(
+            backend, store=dist.PrefixStore(f"attempt{attempt}", store), rank=rank, world_size=ranks
         )
 
 

@@ -70,7 +70,7 @@ class CheckpointStore:
 
     def newest_whole(self) -> Checkpoint | None:
         """The newest checkpoint that passes its checksums. All ranks call this."""
-        faults = []
+        faults: list[str] = []
         for path in reversed(on_main_rank(self.paths)):
             if not (damage := find_damage(path)):
                 for fault in faults:
@@ -137,4 +137,4 @@ def _manifest_is_whole(path: Path) -> bool:
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

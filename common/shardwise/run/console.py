@@ -1,4 +1,4 @@
-"""What a run prints: one bar on a terminal, plain lines elsewhere, and a log file that takes third-party chatter too."""
+"""What a run prints: one bar on a terminal, plain lines elsewhere, and a log file that also takes the chatter."""
 
 import logging
 import sys
@@ -27,11 +27,16 @@ class _Screen(logging.Handler):
 
 
 def start_logging(is_main: bool) -> None:
-    """Rank 0 speaks for all; the others report only errors."""
+    """Rank 0 speaks for all. The others report only errors, and data that it fell to them to prepare."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return is_main or record.levelno >= logging.ERROR or record.name.startswith("shardwise.data")
+
     ours = logging.getLogger("shardwise")
     ours.setLevel(logging.INFO)
-    ours.handlers = [_Screen(logging.INFO if is_main else logging.ERROR)]
-    _to_file.setLevel(logging.INFO if is_main else logging.ERROR)
+    ours.handlers = [_Screen()]
+    for handler in (*ours.handlers, _to_file):
+        handler.addFilter(is_shown)
     logging.getLogger().addHandler(_to_file)
     logging.captureWarnings(True)
 

@@ -29,7 +29,8 @@ class Progress:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Progress":
-        return cls(**stored | {"best": Best(**stored["best"]) if stored["best"] else None})
+        best = Best(**stored["best"]) if stored["best"] else None
+        return cls(stored["step"], stored["epochs_done"], stored["batches_done"], best)
 
     @property
     def checkpoint(self) -> str:

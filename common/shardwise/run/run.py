@@ -188,11 +188,11 @@ class Run:
             if not self._in_batches:  # inside a step, there is no consistent state to save
                 self._pace.end_step()
                 self._stop_if_asked(self._agreement.exchange(self._votes()))
-        parts = from_each_rank({key: total.item() for key, total in sums.items()} | {"samples": samples})
-        samples = sum(part["samples"] for part in parts)
+        parts = from_each_rank((samples, {key: total.item() for key, total in sums.items()}))
+        samples = sum(count for count, _ in parts)
         model.train(was_training)
         self._clock.enter("other")
-        return {key: sum(part[key] for part in parts) / samples for key in sums} | {"samples": samples}
+        return {key: sum(part[key] for _, part in parts) / samples for key in sums} | {"samples": samples}
 
     def validate(self, metrics: Mapping[str, float], score: str, higher_is_better: bool = False) -> None:
         """Log the epoch's validation metrics. The one named by `score` picks the best epoch."""
