@@ -64,6 +64,7 @@ class Accelerator(accelerate.Accelerator):
         deepspeed_config: Path | None = None,
         **kwargs: Any,
     ) -> None:
+        host.tune_allocator()
         self.launcher = find_launcher()
         self._claims = claims = Claims()
         claims.add(MICRO_BATCH, micro_batch_size, MICRO_BATCH_FLAG)
@@ -87,8 +88,6 @@ class Accelerator(accelerate.Accelerator):
         check_processes(self.launcher, self.num_processes)
 
         host.share_cores(self.launcher)
-        if self.device.type == "cpu":
-            host.keep_freed_memory()
         if seed is not None:
             set_seed(seed)
         self.seed = seed

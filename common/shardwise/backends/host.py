@@ -12,7 +12,8 @@ import torch
 
 from shardwise.backends.launcher import Launcher, local_ranks
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT_BLOCK = 64 * 2**20
 
 
 def share_cores(launcher: Launcher) -> None:
@@ -27,11 +28,16 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel when they are freed, so every step would fault them in again."""
+def tune_allocator() -> None:
+    """glibc returns blocks to the kernel when they are freed, so every step would fault them in again.
+
+    Keeping the largest ones too fragments the heap, and doubles a sharded model's memory. Huge pages make those cheap.
+    """
     if platform.libc_ver()[0] == "glibc":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it when it first allocates
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        if not libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK):
+            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK // 2)  # the most that glibc before 2.35 accepts
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
