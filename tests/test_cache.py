@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.data.cache import cache_folder, cached
+from shardwise.cache import cache_folder, cached
 from shardwise.errors import ShardwiseError
 
 # Stops half-way through building until it reads a line.
 RANK = """
 import sys
-from shardwise.data.cache import cached
+from shardwise.cache import cached
 
 def build(folder):
     folder.mkdir()

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import ShardwiseError
+from shardwise.models import onednn
 from shardwise.models.tfno import (
     TFNO,
     TFNOConfig,
     fourier,
     from_neuralop,
-    onednn,
     pointwise,
     relative_h1,
     relative_l2,

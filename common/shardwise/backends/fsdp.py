@@ -10,12 +10,14 @@ import accelerate
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import parse_flag_from_env
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from shardwise.backends import gloo
 from shardwise.backends.base import Backend, Slot
 from shardwise.backends.batching import BatchPlan
 from shardwise.backends.precision import DTYPES
@@ -61,6 +63,13 @@ class FSDP(Backend):
             dist.broadcast(on_device, src=0)
             tensor.detach().copy_(on_device)
 
+    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
+        super().after_prepare(model, optimizer)
+        self._units: list[Any] = [module for module in self.module.modules() if isinstance(module, FSDPModule)]
+        for unit in self._units if self.on_cpu and dist.get_world_size() > 1 else ():
+            unit.set_custom_all_gather(gloo.AllGather())
+            unit.set_custom_reduce_scatter(gloo.ReduceScatter())
+
     def _is_wrapped(self) -> bool:
         return all(isinstance(parameter, DTensor) for parameter in self.parameters.values())
 
@@ -75,6 +84,5 @@ class FSDP(Backend):
 
     def publish_weights(self) -> None:
         # After evaluation the root module still holds the parameters that it gathered.
-        for module in self.module.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        for unit in self._units:
+            unit.reshard()

@@ -6,7 +6,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from shardwise.data.cache import cache_folder, cached
+from shardwise.cache import cache_folder, cached
 from shardwise.data.darcy.config import DarcyConfig
 from shardwise.data.darcy.files import file_name, read_files
 from shardwise.data.darcy.source import DEFAULT_RESOLUTION, Source

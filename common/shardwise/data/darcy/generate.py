@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from shardwise.data.cache import cache_folder, cached
+from shardwise.cache import cache_folder, cached
 from shardwise.data.darcy.config import DarcyConfig
 from shardwise.data.darcy.source import DEFAULT_RESOLUTION, Samples, Source
 from shardwise.errors import ShardwiseError

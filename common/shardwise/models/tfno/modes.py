@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.models.tfno.onednn import fast_products
+from shardwise.models.onednn import fast_products
 
 
 def dense_product(spectrum: Tensor, weights: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.models.tfno.onednn import fast_products
+from shardwise.models.onednn import fast_products
 from shardwise.models.tfno.products import weight_grad
 
 TILE_NUMBERS_PER_THREAD = 1 << 19

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.models.tfno.onednn import fast_products
+from shardwise.models.onednn import fast_products
 
 
 def weight_grad(grad: Tensor, rows: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shardwise.models.onednn import fast_products
 from shardwise.models.tfno.constants import constant
 from shardwise.models.tfno.modes import as_rows, as_spectrum, multiply_modes, multiply_modes_backward
-from shardwise.models.tfno.onednn import fast_products
 from shardwise.models.tfno.products import along_axis, weight_grad
 
 
