@@ -1,0 +1,5 @@
+"""Weather data: ERA5 as users bring it, or a simulated atmosphere."""
+
+from shardwise.data.era5.record import Record
+
+__all__ = ["Record"]
