@@ -1,0 +1,56 @@
+"""What the benchmarks share: starting processes, reading their figures, and printing tables."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+
+
+def accelerate(backend: str, ranks: int) -> list:
+    config = ROOT / f"accelerate_configs/{backend}.yaml"
+    return [BIN / "accelerate", "launch", "--config_file", config, "--num_processes", ranks]
+
+
+def run(command: list, threads: int | None = None) -> dict | None:
+    """Give the command an --output folder, and return the summary.json that it leaves; None if it fails."""
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    # Not the system's temporary folder, which may lie in memory.
+    (ROOT / "runs").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ROOT / "runs") as folder:
+        started = time.time()
+        words = [*map(str, command), "--output", folder]
+        result = subprocess.run(words, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
+        if result.returncode:
+            print(f"failed: {' '.join(words)}\n{result.stderr[-2000:]}", file=sys.stderr)
+            return None
+        return json.loads(Path(folder, "summary.json").read_text()) | {"wall_seconds": time.time() - started}
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    """The median, with the lowest and the highest."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.2f}"
+
+
+def print_header(*columns: str) -> None:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    processor = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "CPU")
+    print(f"\n{processor}, {os.cpu_count()} cores, {device}, torch {torch.__version__}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
