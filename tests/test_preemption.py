@@ -48,12 +48,14 @@ def test_a_signal_saves_one_step_and_leaves_no_process(name, target, number, tmp
 
 
 def test_a_second_job_is_refused_and_the_first_exits_75_when_signalled(tmp_path):
-    job = Job(sys.executable, *LONG, "--output", tmp_path, STEP_SECONDS="0.1")
+    job = Job(sys.executable, *LONG, "--checkpoint_every", 1, "--output", tmp_path, STEP_SECONDS="0.1")
     job.until_step(tmp_path, 2)
     assert "Another job is using" in fail(sys.executable, *LONG, "--output", tmp_path)
     job.process.send_signal(signal.SIGINT)
+    signalled_at = len(steps(tmp_path))
     assert job.wait() == 75
     assert_interrupted(tmp_path)
+    assert summary(tmp_path)["steps"] <= signalled_at + 3
 
 
 def test_a_time_limit_stops_the_run_and_the_clock_brings_checkpoints(tmp_path):

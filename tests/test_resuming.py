@@ -55,6 +55,7 @@ def test_resuming_again_and_again_repeats_no_step_and_remembers_the_best(run, tm
         ({"variables": ["v", "u", "w"]}, "variables was ['u', 'v', 'w'] and is now ['v', 'u', 'w']"),
         ({"lr": 0.5, "seed": 1}, "seed was 0 and is now 1; lr was 0.02 and is now 0.5"),
         ({"batch_size": 8}, "batch_size"),
+        ({"init_from": "other"}, "init_from was None"),
         ({"epochs": 2}, "epochs was 3 and is now 2"),
         ({}, "vocabulary was abcdefghij and is now abc"),
     ],

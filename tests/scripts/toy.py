@@ -90,6 +90,7 @@ def groups(model):
     trained = [p for p in model.parameters() if p.requires_grad]
     return [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": 0.1},
+        {"params": [], "lr": 9.0},
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
 

@@ -146,7 +146,7 @@ class Accelerator(accelerate.Accelerator):
             recompute_blocks(model)
         if self.mixed_precision in DTYPES and self.backend.needs_autocast:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
-        self.backend.after_prepare(*super().prepare(model, optimizer))
+        self.backend.after_prepare(*super().prepare(*self.backend.to_prepare()))
         return self.backend.model, PreparedOptimizer(optimizer, self._step, self._zero_grad)
 
     # The step

@@ -63,7 +63,6 @@ class Backend:
         self.buffer_names = [name for name in model.state_dict() if name not in self.shapes | self.aliases]
         if any(p not in names for group in optimizer.param_groups for p in group["params"]):
             raise ShardwiseError("The optimizer holds a tensor that is not a parameter of the prepared model.")
-        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]  # as DeepSpeed does
         self.group_names = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
         for parameter, name in names.items():
             if parameter.is_complex():
@@ -74,6 +73,10 @@ class Backend:
         if accelerator.mixed_precision == "fp16" and self.on_cpu and not self.scales_loss_itself:
             # Accelerate ignores fp16 on a CPU and trains in float32.
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+
+    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
+        """What Accelerate is to wrap."""
+        return self.module, self.optimizer
 
     def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
         self.model, self._stock_optimizer = model, optimizer

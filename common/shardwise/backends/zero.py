@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO, stages 1 to 3, with or without CPU offload."""
 
+import copy
 import logging
 import os
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import accelerate
 import torch
 import torch.distributed as dist
 from accelerate import DeepSpeedPlugin, PartialState
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -40,7 +42,6 @@ class ZeRO(Backend):
 
     needs_autocast = True
     scales_loss_itself = True
-    model: Any
 
     def __init__(self, on_cpu: bool, config: dict[str, Any]) -> None:
         super().__init__(on_cpu)
@@ -85,10 +86,22 @@ class ZeRO(Backend):
         self._plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = plan.micro_batch_size if plan else 1
         accelerator.gradient_accumulation_steps = accumulation
 
+    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
+        # DeepSpeed deletes empty groups, after which a scheduler would set each group to another's rate.
+        optimizer = self.optimizer
+        if not all(group["params"] for group in optimizer.param_groups):
+            optimizer = copy.copy(optimizer)  # shares the state and the groups themselves
+            optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
+        return self.module, optimizer
+
+    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
+        self.engine: Any = model
+        super().after_prepare(model, optimizer)
+
     def _is_wrapped(self) -> bool:
         import deepspeed
 
-        return isinstance(self.model, deepspeed.DeepSpeedEngine) and self.model.zero_optimization()
+        return isinstance(self.engine, deepspeed.DeepSpeedEngine) and self.engine.zero_optimization()
 
     def local_parameters(self) -> int:
         if not self.shards_parameters:
@@ -98,26 +111,26 @@ class ZeRO(Backend):
     # The step
 
     def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
-        self.model.set_gradient_accumulation_boundary(closes_batch)
-        self.model.backward(loss, scale_wrt_gas=False, **kwargs)
+        self.engine.set_gradient_accumulation_boundary(closes_batch)
+        self.engine.backward(loss, scale_wrt_gas=False, **kwargs)
 
     def clip(self, max_norm: float) -> None:
-        self.model.optimizer.clip_grad = max_norm
+        self.engine.optimizer.clip_grad = max_norm
 
     def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
         if norm_type != 2 or any(p.requires_grad for p in set(self.parameters.values()) - set(parameters)):
             raise ShardwiseError(f"{self.name} can clip only the whole model's gradient, by its 2-norm.")
         self.clip(max_norm)
-        zero = self.model.optimizer
+        zero = self.engine.optimizer
         if self.shards_parameters:
             norms = [torch.as_tensor(norm, device=self.accelerator.device) for norm in zero._get_norm_groups()]
             return torch.stack(norms).norm() / zero.loss_scale
         return zero.scaled_global_norm() / zero.loss_scale
 
     def step(self) -> None:
-        self.model.step()
+        self.engine.step()
         self.clip(0.0)
-        if self.model.optimizer.overflow and not self.model.fp16_enabled():
+        if self.engine.optimizer.overflow and not self.engine.fp16_enabled():
             # DeepSpeed would skip the step and train on, where the other backends meet a NaN and stop.
             raise FloatingPointError("the gradient is not finite")
 
@@ -134,7 +147,7 @@ class ZeRO(Backend):
             elif not hasattr(parameter, "_hp_mapping"):
                 yield Slot(name, parameter, replicated=True)
             elif mapping := parameter._hp_mapping:
-                (holder,) = self.optimizer.param_groups[mapping.param_group_index]["params"]
+                (holder,) = self.engine.optimizer.optimizer.param_groups[mapping.param_group_index]["params"]
                 view = partial(_run_of, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
                 yield Slot(name, holder, view, start=mapping.lp_fragment_address.start)
 
@@ -144,13 +157,13 @@ class ZeRO(Backend):
         start = min(parameter.ds_numel, dist.get_rank() * size)
         holder, offset = parameter.ds_tensor, 0
         if trained:
-            zero = self.model.optimizer
+            zero = self.engine.optimizer
             group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
             holder = zero.fp32_partitioned_groups_flat[group]
         return Slot(name, holder, partial(_run_of, offset, min(size, parameter.ds_numel - start)), start=start)
 
     def publish_weights(self) -> None:
-        zero = self.model.optimizer
+        zero = self.engine.optimizer
         if not self.shards_parameters:
             zero.update_lp_params()
             return
@@ -161,14 +174,14 @@ class ZeRO(Backend):
             zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
 
     def loss_scale(self) -> dict[str, Any] | None:
-        scaler = self.model.optimizer.loss_scaler
+        scaler = self.engine.optimizer.loss_scaler
         if not scaler.dynamic:
             return None
         good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
         return {"scale": scaler.cur_scale, "good_steps": good_steps}
 
     def set_loss_scale(self, scale: float, good_steps: int) -> None:
-        scaler = self.model.optimizer.loss_scaler
+        scaler = self.engine.optimizer.loss_scaler
         if scaler.dynamic:
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
 

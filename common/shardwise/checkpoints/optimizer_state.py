@@ -37,7 +37,7 @@ def write_optimizer(backend: Backend, writer: TensorWriter) -> dict[str, Any]:
             "parameters": names,
             "options": encode({k: v for k, v in group.items() if k not in _LOCAL_OPTIONS}, _no_tensor),
         }
-        for names, group in zip(backend.group_names, _groups(backend), strict=True)
+        for names, group in zip(backend.group_names, backend.optimizer.param_groups, strict=True)
     ]
     merged = {name: values for part in from_each_rank(dict(counters)) for name, values in part.items()}
     return {"class": type(backend.optimizer).__name__, "groups": groups, "counters": merged}
@@ -51,7 +51,7 @@ def check_optimizer(backend: Backend, stored: dict[str, Any], source: object) ->
 
 
 def read_group_options(backend: Backend, stored: dict[str, Any], tensors: TensorReader) -> None:
-    for group, saved in zip(_groups(backend), stored["groups"], strict=True):
+    for group, saved in zip(backend.optimizer.param_groups, stored["groups"], strict=True):
         group.update(decode(saved["options"], tensors.read))
 
 
@@ -63,7 +63,7 @@ def read_optimizer_state(backend: Backend, stored: dict[str, Any], tensors: Tens
         if path.startswith("optimizer/"):
             name, _, key = path.removeprefix("optimizer/").rpartition("/")
             keys[name].append(key)
-    on_device = any(group.get("fused") or group.get("capturable") for group in _groups(backend))
+    on_device = any(group.get("fused") or group.get("capturable") for group in backend.optimizer.param_groups)
     for slot in backend.slots():
         for key in keys[slot.name]:
             state = backend.optimizer.state[slot.holder]
@@ -73,10 +73,6 @@ def read_optimizer_state(backend: Backend, stored: dict[str, Any], tensors: Tens
         for key, value in stored["counters"].get(slot.name, {}).items():
             device = slot.holder.device if on_device else "cpu"
             backend.optimizer.state[slot.holder][key] = torch.tensor(value, dtype=torch.float32, device=device)
-
-
-def _groups(backend: Backend) -> list[dict[str, Any]]:
-    return backend.optimizer.param_groups
 
 
 def _no_tensor(_: Tensor) -> str:

@@ -34,13 +34,13 @@ class Agreement:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pending: _Round | None = None
-        self._read_at_once = True
+        self._agreed = Votes(slow_step=True)
 
     def exchange(
         self, votes: Votes, loss_share: torch.Tensor | None = None, on_loss: Callable[[float], None] | None = None
     ) -> Votes:
-        """Start a round, and return the votes of the rounds that are due. `on_loss` gets this round's summed loss."""
-        results = [self.settle()]
+        """Start a round, and return the votes of the last one read. `on_loss` gets this round's summed loss."""
+        self.settle()
         on_cpu = self._device.type == "cpu"
         values = torch.tensor([0.0, *votes], pin_memory=not on_cpu).to(self._device, non_blocking=True)
         if loss_share is not None:
@@ -54,20 +54,22 @@ class Agreement:
             copied.record()
             wait = copied.synchronize
         self._pending = _Round(values, wait, on_loss)
-        if self._read_at_once:
-            results.append(self.settle())
-        return Votes(*map(any, zip(*results, strict=True)))
+        if self._agreed.slow_step:
+            self.settle()
+        return self._agreed
 
-    def settle(self) -> Votes:
-        """Read the round that is under way, if there is one. Reasons last, so a caller may drop its votes."""
+    def settle_for_save(self) -> None:
+        self.settle()
+        self._agreed = self._agreed._replace(checkpoint_due=False)
+
+    def settle(self) -> None:
+        """Read the round that is under way, if there is one."""
         pending, self._pending = self._pending, None
         if pending is None:
-            return Votes()
+            return
         if pending.wait:
             pending.wait()
         loss, *counts = pending.values.tolist()
         if pending.on_loss:
             pending.on_loss(loss)
-        votes = Votes(*map(bool, counts))
-        self._read_at_once = votes.slow_step
-        return votes
+        self._agreed = Votes(*map(bool, counts))

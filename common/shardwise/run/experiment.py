@@ -8,7 +8,7 @@ from shardwise.errors import ShardwiseError
 
 # Files may move between machines: their contents are compared instead, through the run's identity.
 _MAY_CHANGE = {
-    *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config", "init_from"),
+    *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config"),
     *("stop_at_step", "time_limit", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("data.path", "data.download", "data.workers"),
 }
@@ -20,15 +20,21 @@ def check_same_experiment(folder: Path, stored: dict[str, Any], given: dict[str,
     differences = [
         _describe(key, before[key], now.get(key, "absent"))
         for key in before
-        if key not in _MAY_CHANGE
-        and before[key] != now.get(key, "absent")
-        and not (key == "epochs" and now[key] > before[key])
+        if key not in _MAY_CHANGE and not _continues(key, before[key], now.get(key, "absent"))
     ]
     if differences:
         raise ShardwiseError(
             f"{folder} holds another experiment: {'; '.join(differences)}. Use the same settings to resume it, "
             "or another --output; --init_from starts a new run from its weights."
         )
+
+
+def _continues(key: str, before: Any, now: Any) -> bool:
+    if key == "epochs":
+        return now >= before
+    if key == "init_from" and before and now:  # not read again, and it lies elsewhere on another machine
+        return Path(before).name == Path(now).name
+    return before == now
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -236,7 +236,7 @@ class Run:
         raise Stop(status, code)
 
     def _save(self) -> None:
-        self._agreement.settle()  # a step is saved only when its loss is known to be finite
+        self._agreement.settle_for_save()  # a step is saved only when its loss is known to be finite
         if self._history.has(self.progress):
             return
         self._clock.enter("checkpoint")
