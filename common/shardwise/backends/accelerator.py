@@ -1,5 +1,6 @@
 """Accelerate's `Accelerator`, made to train the same thing on every backend."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -73,6 +74,8 @@ class Accelerator(accelerate.Accelerator):
         for key, setting in _LAUNCHER_SETTINGS.items():
             if stated := self.launcher.stated(key):
                 claims.add(setting, "no" if stated[0] is False else stated[0], stated[1])  # YAML reads a bare no so
+        if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # its default says nothing of what was asked for
+            claims.add(PRECISION, os.environ["ACCELERATE_MIXED_PRECISION"], "ACCELERATE_MIXED_PRECISION")
         self.backend = select_backend(self.launcher, claims, deepspeed_config, kwargs.pop("cpu", False))
         precision = claims.value(PRECISION) or "no"
         if precision not in ("no", *DTYPES):
