@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from shardwise import ShardwiseError
 from shardwise.backends.batching import BatchPlan
 from shardwise.backends.loader import ShardedLoader
+from shardwise.backends.placement import Placement
 from shardwise.checkpoints.encoding import decode, encode
 from shardwise.checkpoints.model_file import export_model
 from shardwise.checkpoints.store import Checkpoint
@@ -53,7 +54,7 @@ def one_epoch(processes, limit, epoch, first_batch=0, seed=0, workers=0):
         loader = ShardedLoader(
             DataLoader(Augmented(), 4, shuffle=True, num_workers=workers),
             BatchPlan(4, processes, limit),
-            rank=rank,
+            placement=Placement(rank, processes),
             seed=seed,
             device=torch.device("cpu"),
             announce=announced.append,

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from shardwise.errors import ShardwiseError
 
-_STARTER = Path(__file__).parent / "starter"
+STARTER = Path(__file__).parent / "starter"
 
 
 def copy_starter_files(folder: Path) -> None:
     """Add the files that `folder` lacks. If the user has changed any, nothing is written."""
     sources = {
-        folder / source.relative_to(_STARTER): source
-        for part in _STARTER.iterdir()
+        folder / source.relative_to(STARTER): source
+        for part in STARTER.iterdir()
         for source in part.rglob("*")
         if source.suffix in (".py", ".yaml", ".json")
     }

@@ -1,10 +1,10 @@
 """Accelerate's `Accelerator`, made to train the same thing on every backend."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import accelerate
 import torch
@@ -25,14 +25,16 @@ from torch.utils.data import DataLoader
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
 from shardwise.backends.blocks import compile_blocks, compile_options, recompute_blocks
-from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, Claims
+from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, STAGES, Claims
 from shardwise.backends.launcher import find_launcher
 from shardwise.backends.loader import ShardedLoader, loader_batch_size
+from shardwise.backends.placement import Placement
 from shardwise.backends.precision import DTYPES
-from shardwise.backends.selection import check_processes, select_backend
+from shardwise.backends.selection import check_processes, check_stages, select_backend
 from shardwise.backends.stepping import PreparedOptimizer, PreparedScheduler
 from shardwise.clock import PhaseClock
 from shardwise.errors import ShardwiseError
+from shardwise.models.layers import LayerPlan, LayerStack
 
 _LAUNCHER_SETTINGS = {
     "mixed_precision": PRECISION,
@@ -52,6 +54,8 @@ class Accelerator(accelerate.Accelerator):
         clip_norm: Clip the gradient's global norm to this in every `optimizer.step()`.
         activation_checkpointing: Recompute each block's activations in the backward pass.
         deepspeed_config: A DeepSpeed JSON file, for launchers that take none.
+        pipeline_stages: Give this, as a number or "auto", if the script uses `build` and `train_step`. The deepspeed
+            launcher then runs it as a pipeline by default.
         kwargs: Accelerate's own. `gradient_accumulation_steps` multiplies the batch, as it does on one process.
     """
 
@@ -63,6 +67,7 @@ class Accelerator(accelerate.Accelerator):
         clip_norm: float | None = None,
         activation_checkpointing: bool = False,
         deepspeed_config: Path | None = None,
+        pipeline_stages: int | Literal["auto"] | None = None,
         **kwargs: Any,
     ) -> None:
         host.tune_allocator()
@@ -76,7 +81,10 @@ class Accelerator(accelerate.Accelerator):
                 claims.add(setting, "no" if stated[0] is False else stated[0], stated[1])  # YAML reads a bare no so
         if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # its default says nothing of what was asked for
             claims.add(PRECISION, os.environ["ACCELERATE_MIXED_PRECISION"], "ACCELERATE_MIXED_PRECISION")
-        self.backend = select_backend(self.launcher, claims, deepspeed_config, kwargs.pop("cpu", False))
+        claims.add(STAGES, pipeline_stages, "--pipeline_stages")
+        cpu, can_pipeline = kwargs.pop("cpu", False), pipeline_stages is not None
+        self.backend = select_backend(self.launcher, claims, deepspeed_config, cpu, can_pipeline)
+        check_stages(self.backend, claims)
         precision = claims.value(PRECISION) or "no"
         if precision not in ("no", *DTYPES):
             raise ShardwiseError(f"{claims.source(PRECISION)} is {precision}. It can be no, bf16 or fp16.")
@@ -89,6 +97,7 @@ class Accelerator(accelerate.Accelerator):
         handlers = {type(h): h for h in required.get("kwargs_handlers", []) + (kwargs.get("kwargs_handlers") or [])}
         super().__init__(**kwargs | required | {"kwargs_handlers": list(handlers.values())})
         check_processes(self.launcher, self.num_processes)
+        self.backend.placement = Placement(self.process_index, self.num_processes)
 
         host.share_cores(self.launcher)
         if seed is not None:
@@ -108,6 +117,13 @@ class Accelerator(accelerate.Accelerator):
 
     # Set-up
 
+    def build(self, plans: Sequence[LayerPlan], calls_per_step: int = 1) -> LayerStack:
+        """Build a layered model: whole or, in a pipeline, this rank's stage alone. Its weights are the same either way.
+
+        `calls_per_step` is how often a loss calls the model, so that a backend that cannot do it says so now.
+        """
+        return self.backend.build(plans, self.seed or 0, calls_per_step)
+
     def prepare(self, *objects: Any) -> Any:
         """Prepare a model with its optimizer, loaders (the one for training first) and schedulers."""
         prepared: dict[int, Any] = {id(o): self.prepare_data_loader(o) for o in objects if isinstance(o, DataLoader)}
@@ -123,15 +139,22 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_data_loader(self, data_loader: DataLoader) -> ShardedLoader:
         batch_size = loader_batch_size(data_loader) * self._batches_per_step
+        place = self.backend.placement
         if self.loaders:
-            plan = BatchPlan(batch_size, self.num_processes, self.loaders[0].plan.micro_batch_limit)
+            plan = BatchPlan(batch_size, place.replicas, self.loaders[0].plan.micro_batch_limit)
         else:
             if self._batches_per_step > 1:
                 self._claims.add(ACCUMULATION, self._batches_per_step, "Accelerator(gradient_accumulation_steps=...)")
-            plan = BatchPlan.agreed(batch_size, self.num_processes, self._claims)
+            plan = BatchPlan.agreed(batch_size, place.replicas, self._claims, place.stages)
         seed = gather_object([torch.initial_seed()])[0] if self.seed is None else self.seed
         loader = ShardedLoader(
-            data_loader, plan, rank=self.process_index, seed=seed, device=self.device, announce=self._enter_micro_batch
+            data_loader,
+            plan,
+            placement=place,
+            seed=seed,
+            device=self.device,
+            announce=self._enter_micro_batch,
+            whole_batches=self.backend.steps_whole_batches and not self.loaders,
         )
         self.loaders.append(loader)
         return loader
@@ -180,6 +203,21 @@ class Accelerator(accelerate.Accelerator):
         self._mid_batch = True
         # Every backend averages over ranks, and the shares are meant to be summed.
         self.backend.backward(loss * (share * self.num_processes), self.sync_gradients, **kwargs)
+
+    def train_step(self, batch: Any, loss_of: Callable[[Any, Any], Tensor]) -> None:
+        """Forward, backward and optimizer step on what the training loader yielded, in a pipeline too.
+
+        `loss_of(model, micro_batch)` returns the mean loss. The model's input must be the micro-batch's first tensor.
+        """
+        if self.backend.steps_whole_batches:
+            self.backend.clip(self.clip_norm or 0.0)
+            self.loss_share = self.backend.train_batch(batch, loss_of)
+            return
+        with self.accumulate():
+            self.backward(loss_of(self.backend.model, batch))
+        if self.sync_gradients:
+            self._step()
+            self._zero_grad(set_to_none=True)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor | None:
         """Clip the whole batch's gradient and return its norm. Before the batch is complete, do nothing."""

@@ -1,6 +1,6 @@
 """What every backend does, as one process and DDP do it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.backends.batching import BatchPlan
+from shardwise.backends.loader import WholeBatch
+from shardwise.backends.placement import Placement
 from shardwise.errors import ShardwiseError
+from shardwise.models.layers import LayerPlan, LayerStack
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -39,9 +42,12 @@ class Backend:
     shards_parameters = False
     needs_autocast = False
     """Whether Accelerate leaves the forward pass without autocast under mixed precision."""
+    steps_whole_batches = False
+    """Whether the backend runs a batch's forward and backward passes itself, in `train_batch`."""
 
     def __init__(self, on_cpu: bool) -> None:
         self.on_cpu = on_cpu
+        self.placement = Placement()
 
     def start(self, precision: str) -> dict[str, Any]:
         """Do what must precede Accelerate's constructor, and return arguments for it."""
@@ -50,6 +56,10 @@ class Backend:
     def settings(self) -> dict[str, Any]:
         """The backend's own resolved configuration, for the record."""
         return {}
+
+    def build(self, plans: Sequence[LayerPlan], seed: int, calls_per_step: int) -> LayerStack:
+        """The layers that this rank holds."""
+        return LayerStack(plans, seed)
 
     def before_prepare(
         self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
@@ -61,6 +71,7 @@ class Backend:
             name: names[p] for name, p in model.named_parameters(remove_duplicate=False) if name != names[p]
         }
         self.buffer_names = [name for name in model.state_dict() if name not in self.shapes | self.aliases]
+        self.buffer_shapes = {name: tuple(model.get_buffer(name).shape) for name in self.buffer_names}
         if any(p not in names for group in optimizer.param_groups for p in group["params"]):
             raise ShardwiseError("The optimizer holds a tensor that is not a parameter of the prepared model.")
         self.group_names = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
@@ -110,6 +121,9 @@ class Backend:
 
     def step(self) -> None:
         self._stock_optimizer.step()
+
+    def train_batch(self, batch: WholeBatch, loss_of: Callable[[Any, Any], Tensor]) -> Tensor:
+        raise NotImplementedError
 
     def zero_grad(self, set_to_none: bool) -> None:
         self.optimizer.zero_grad(set_to_none)

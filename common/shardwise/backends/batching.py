@@ -28,11 +28,13 @@ class BatchPlan:
     micro_batch_limit: int
 
     @classmethod
-    def agreed(cls, batch_size: int, processes: int, claims: Claims) -> "BatchPlan":
-        """The plan that fits everything stated about the batch."""
+    def agreed(cls, batch_size: int, processes: int, claims: Claims, stages: int = 1) -> "BatchPlan":
+        """The plan that fits everything stated about the batch. `processes` share it: ranks, or pipeline replicas."""
         claims.add(BATCH, batch_size, "--batch_size")
         limit, accumulation = claims.value(MICRO_BATCH), claims.value(ACCUMULATION)
-        plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * (accumulation or 1))))
+        # Stages idle while a pipeline fills and drains; with four micro-batches each, for under a fifth of the time.
+        rounds = accumulation or (4 * stages if stages > 1 else 1)
+        plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * rounds)))
         if accumulation not in (None, plan.accumulation):
             micro = f" with {limit} from {claims.source(MICRO_BATCH)}" if limit else ""
             raise contradiction(
@@ -69,6 +71,6 @@ class BatchPlan:
     def __str__(self) -> str:
         exact = self.micro_batch_size * self.processes * self.accumulation == self.batch_size
         return (
-            f"{self.batch_size} = {self.processes} rank(s) x {self.accumulation} micro-batch(es) "
+            f"{self.batch_size} = {self.processes} replica(s) x {self.accumulation} micro-batch(es) "
             f"x {'' if exact else 'up to '}{self.micro_batch_size} sample(s)"
         )

@@ -10,6 +10,7 @@ MICRO_BATCH = "the micro-batch size"
 ACCUMULATION = "accumulation"
 CLIPPING = "clipping (0 is off)"
 PRECISION = "precision"
+STAGES = "the number of pipeline stages"
 
 MICRO_BATCH_FLAG = "--micro_batch_size"
 

@@ -7,7 +7,9 @@ the batch by the number of ranks.
 import copy
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,8 +24,17 @@ from torch.utils.data import (
 )
 
 from shardwise.backends.batching import BatchPlan, MicroBatch
+from shardwise.backends.placement import Placement
 from shardwise.errors import ShardwiseError
 from shardwise.seeding import borrowed_host_generators, derive_seed, seed_host
+
+
+@dataclass(frozen=True)
+class WholeBatch:
+    """What a pipeline trains on: a replica's micro-batches, read only as, and if, its stage asks for them."""
+
+    micro_batches: list[MicroBatch]
+    data: Iterator[Any]
 
 
 class ShardedLoader:
@@ -34,15 +45,17 @@ class ShardedLoader:
         loader: DataLoader,
         plan: BatchPlan,
         *,
-        rank: int,
+        placement: Placement,
         seed: int,
         device: torch.device,
         announce: Callable[[MicroBatch | None], None],
+        whole_batches: bool = False,
     ) -> None:
         self.dataset = loader.dataset
         self.batch_size = plan.batch_size
         self.plan = plan
-        self._loader, self._rank, self._seed, self._device, self._announce = loader, rank, seed, device, announce
+        self._loader, self._place, self._seed, self._device, self._announce = loader, placement, seed, device, announce
+        self._whole_batches = whole_batches
         self.sampler: Any = loader.sampler
         if isinstance(self.sampler, DistributedSampler):
             self.sampler = copy.copy(self.sampler)
@@ -61,13 +74,26 @@ class ShardedLoader:
     def __iter__(self) -> Iterator[Any]:
         epoch, first_batch = self._epoch, self._first_batch
         self.set_epoch(epoch + 1)
-        micro_batches = [m for batch in self._order(epoch)[first_batch:] for m in self.plan.cut(batch, self._rank)]
+        batches = [list(self.plan.cut(batch, self._place.replica)) for batch in self._order(epoch)[first_batch:]]
+        if not self._place.is_last_stage:  # a replica's samples count once, where its output is
+            batches = [[replace(micro_batch, samples=0) for micro_batch in batch] for batch in batches]
+        micro_batches = list(chain.from_iterable(batches))
+        data = self._on_device(micro_batches, epoch)
         try:
-            for micro_batch, data in zip(micro_batches, self._fetch(micro_batches, epoch), strict=True):
-                self._announce(micro_batch)
-                yield data if self._device.type == "cpu" else send_to_device(data, self._device, non_blocking=True)
+            if self._whole_batches:
+                for batch in batches:
+                    self._announce(batch[-1])
+                    yield WholeBatch(batch, data)
+            else:
+                for micro_batch, tensors in zip(micro_batches, data, strict=True):
+                    self._announce(micro_batch)
+                    yield tensors
         finally:
             self._announce(None)
+
+    def _on_device(self, micro_batches: list[MicroBatch], epoch: int) -> Iterator[Any]:
+        for data in self._fetch(micro_batches, epoch):
+            yield data if self._device.type == "cpu" else send_to_device(data, self._device, non_blocking=True)
 
     def _order(self, epoch: int) -> list[list[int]]:
         seed = derive_seed("order", self._seed, epoch)

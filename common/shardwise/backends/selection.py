@@ -8,12 +8,17 @@ import torch.distributed as dist
 from accelerate.utils import parse_flag_from_env
 
 from shardwise.backends.base import Backend
-from shardwise.backends.claims import Claims
+from shardwise.backends.claims import STAGES, Claims
 from shardwise.backends.launcher import Launcher, local_ranks
 from shardwise.errors import ShardwiseError
+from shardwise.scaffold import STARTER
+
+_PIPELINE_CONFIG = Path("ds_configs/pipeline.json")
 
 
-def select_backend(launcher: Launcher, claims: Claims, deepspeed_config: Path | None, cpu: bool) -> Backend:
+def select_backend(
+    launcher: Launcher, claims: Claims, deepspeed_config: Path | None, cpu: bool, can_pipeline: bool
+) -> Backend:
     gpus = torch.cuda.device_count() or torch.xpu.device_count()
     on_cpu = cpu or not gpus or parse_flag_from_env("ACCELERATE_USE_CPU")
     if on_cpu:
@@ -41,7 +46,16 @@ def select_backend(launcher: Launcher, claims: Claims, deepspeed_config: Path | 
         from shardwise.backends.zero_config import read_deepspeed_config
 
         import_deepspeed(on_cpu)
-        return ZeRO(on_cpu, read_deepspeed_config(deepspeed_config, launcher, claims))
+        if can_pipeline and launcher.name == "deepspeed" and not deepspeed_config:
+            deepspeed_config = _PIPELINE_CONFIG if _PIPELINE_CONFIG.exists() else STARTER / _PIPELINE_CONFIG
+        config = read_deepspeed_config(deepspeed_config, launcher, claims)
+        if "pipeline" not in config:
+            return ZeRO(on_cpu, config)
+        if not can_pipeline:
+            raise ShardwiseError("The config asks for a pipeline, and this recipe cannot run as one. GraphCast can.")
+        from shardwise.backends.pipeline import Pipeline
+
+        return Pipeline(on_cpu, config, claims)
     from shardwise.backends.ddp import DDP
 
     return DDP(on_cpu)
@@ -54,6 +68,14 @@ def check_processes(launcher: Launcher, processes: int) -> None:
         raise ShardwiseError(
             f"{source} asks for {asked} ranks, but {processes} started. "
             "Launch with accelerate_configs/ddp.yaml or a sharded config; they start CPU ranks too."
+        )
+
+
+def check_stages(backend: Backend, claims: Claims) -> None:
+    if claims.value(STAGES) not in (None, 1) and not backend.steps_whole_batches:
+        raise ShardwiseError(
+            f"{claims.source(STAGES)} asks for {claims.value(STAGES)} stages, but the backend is {backend.name}. "
+            "Launch with deepspeed or accelerate_configs/pipeline.yaml, or pass --pipeline_stages null."
         )
 
 

@@ -129,6 +129,9 @@ class ZeRO(Backend):
 
     def step(self) -> None:
         self.engine.step()
+        self._close_step()
+
+    def _close_step(self) -> None:
         self.clip(0.0)
         if self.engine.optimizer.overflow and not self.engine.fp16_enabled():
             # DeepSpeed would skip the step and train on, where the other backends meet a NaN and stop.

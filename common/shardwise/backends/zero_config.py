@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from shardwise.backends.claims import ACCUMULATION, BATCH, CLIPPING, MICRO_BATCH, PRECISION, Claims
+from shardwise.backends.claims import ACCUMULATION, BATCH, CLIPPING, MICRO_BATCH, PRECISION, STAGES, Claims
 from shardwise.backends.launcher import Launcher
 from shardwise.backends.precision import DTYPES
 from shardwise.errors import ShardwiseError
@@ -48,6 +48,10 @@ def read_deepspeed_config(file: Path | None, launcher: Launcher, claims: Claims)
         else:
             raise ShardwiseError(f"{origin}: {section} can go to the cpu only, not to {claims.value(section)}.")
 
+    if "pipeline" in config:
+        if zero["stage"] != 1:
+            raise ShardwiseError(f"{path}: a pipeline works with ZeRO stage 1 only.")
+        claims.add(STAGES, config["pipeline"].get("stages"), f"pipeline.stages in {path}")
     if "offload_param" in zero and zero["stage"] != 3:
         raise ShardwiseError(f"{origin}: offload_param needs ZeRO stage 3, and would be ignored.")
 
@@ -95,7 +99,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _check_entry(key: str, value: Any) -> None:
     """DeepSpeed passes over a top-level key that it does not know."""
-    sections = ("zero_optimization", *DTYPES)
+    sections = ("zero_optimization", "pipeline", *DTYPES)
     if key in sections:
         if not isinstance(value, dict):
             raise ValueError(f"{key} must be an object")

@@ -8,19 +8,18 @@ from torch import Tensor
 
 from shardwise.backends.base import Backend, Slot
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter
-from shardwise.collectives import rank, ranks
 from shardwise.errors import ShardwiseError
 
 
 def slots_to_write(backend: Backend) -> Iterator[Slot]:
     """This rank's own slots, and its share of those that every rank holds."""
-    loads = [0] * ranks()
+    replica, loads = backend.placement.replica, [0] * backend.placement.replicas
     for slot in backend.slots():
-        writer = rank()
+        writer = replica
         if slot.replicated:
             writer = loads.index(min(loads))
             loads[writer] += prod(backend.shapes[slot.name])
-        if writer == rank():
+        if writer == replica:
             yield slot
 
 
@@ -31,14 +30,14 @@ def write_weights(backend: Backend, writer: TensorWriter) -> None:
         if not run.sum(dtype=torch.float32).isfinite():
             raise FloatingPointError(f"{slot.name} is not finite")
         writer.add(f"model/{slot.name}", run, backend.shapes[slot.name], slot.start)
-    if rank() == 0:
+    if backend.placement.replica == 0:
         for name, buffer in _buffers(backend).items():
             writer.add(f"model/{name}", buffer, buffer.shape)
 
 
 def check_weights(backend: Backend, stored: TensorReader, source: object) -> None:
     """Refuse weights that belong to another model, naming the differences."""
-    here = backend.shapes | {name: tuple(buffer.shape) for name, buffer in _buffers(backend).items()}
+    here = backend.shapes | backend.buffer_shapes
     there = {key[len("model/") :]: tuple(e["shape"]) for key, e in stored.index.items() if key.startswith("model/")}
     differences = [
         f"{name} is {there.get(name, 'absent')} there and {here.get(name, 'absent')} here"

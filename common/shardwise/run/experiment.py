@@ -8,7 +8,7 @@ from shardwise.errors import ShardwiseError
 
 # Files may move between machines: their contents are compared instead, through the run's identity.
 _MAY_CHANGE = {
-    *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config"),
+    *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config", "pipeline_stages"),
     *("stop_at_step", "time_limit", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("data.path", "data.download", "data.workers"),
 }

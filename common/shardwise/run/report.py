@@ -22,6 +22,7 @@ def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
     return {
         "backend": backend.name,
         "processes": accelerator.num_processes,
+        "pipeline_stages": backend.placement.stages,
         "device": "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
         "threads": torch.get_num_threads(),
         "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
@@ -37,8 +38,9 @@ def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
 def opening_lines(accelerator: Accelerator, setup: dict[str, Any], epochs: int, data: str, output: Path) -> list[str]:
     loader = accelerator.loaders[0]
     extras = [name.replace("_", " ") for name in ("activation_checkpointing", "compiled") if setup[name]]
+    stages = f" of {setup['pipeline_stages']} stage(s)" if accelerator.backend.steps_whole_batches else ""
     fields = {
-        "backend": f"{setup['backend']}, {setup['processes']} rank(s) on {setup['device']}, "
+        "backend": f"{setup['backend']}{stages}, {setup['processes']} rank(s) on {setup['device']}, "
         f"{setup['threads']} thread(s) each",
         "precision": ", ".join([setup["precision"], *extras]),
         "batch": f"{loader.plan}; {epochs} epoch(s) of {len(loader)} step(s)",

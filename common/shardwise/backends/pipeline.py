@@ -1,0 +1,103 @@
+"""DeepSpeed's pipeline engine, with the remaining ranks as data-parallel replicas."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from io import StringIO
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.backends.claims import STAGES, Claims
+from shardwise.backends.loader import WholeBatch
+from shardwise.backends.pipeline_stage import PipelinedModel, Stage
+from shardwise.backends.zero import ZeRO
+from shardwise.collectives import from_each_rank
+from shardwise.errors import ShardwiseError
+from shardwise.models.layers import LayerPlan, LayerStack, balance
+
+
+class Pipeline(ZeRO):
+    """Always with ZeRO-1: without it, the engine clips by the first stage's norm alone."""
+
+    needs_autocast = False  # the stage applies it, and keeps what it sends on in low precision
+    steps_whole_batches = True
+
+    def __init__(self, on_cpu: bool, config: dict[str, Any], claims: Claims) -> None:
+        super().__init__(on_cpu, config)
+        self.name, self._claims = "pipeline", claims
+        self._plans: Sequence[LayerPlan] = ()
+
+    def build(self, plans: Sequence[LayerPlan], seed: int, calls_per_step: int) -> LayerStack:
+        if calls_per_step > 1:
+            raise ShardwiseError(
+                "A pipeline passes each sample through the model once, so it cannot train on multi-step rollouts. "
+                "Fine-tune on another backend, such as accelerate_configs/fsdp.yaml, with --init_from this run."
+            )
+        ranks = self.placement.ranks
+        possible = [count for count in range(1, min(ranks, len(plans)) + 1) if ranks % count == 0]
+        stages = self._claims.value(STAGES) or possible[-1]
+        if stages not in possible:
+            raise ShardwiseError(
+                f"{self._claims.source(STAGES)} asks for {stages} stages, but {ranks} rank(s) and a model of "
+                f"{len(plans)} layers allow only {', '.join(map(str, possible))}."
+            )
+        self.placement = replace(self.placement, stages=stages)
+        self._plans = [plans[index] for index in balance([plan.cost for plan in plans], stages)[self.placement.stage]]
+        return LayerStack(self._plans, seed)
+
+    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
+        from deepspeed.pipe import PipelineModule
+
+        if not self._plans or not isinstance(self.module, LayerStack):
+            raise ShardwiseError("This recipe's model is not built from layers, so it cannot run as a pipeline.")
+        for shapes, buffer_shapes, group_names in from_each_rank((self.shapes, self.buffer_shapes, self.group_names)):
+            self.shapes, self.buffer_shapes = self.shapes | shapes, self.buffer_shapes | buffer_shapes
+            self.group_names = [sorted({*a, *b}) for a, b in zip(self.group_names, group_names, strict=True)]
+        # The engine divides gradients by this, and some stages' twice. The losses come weighted already.
+        self._plugin.deepspeed_config["gradient_accumulation_steps"] = self.accelerator.gradient_accumulation_steps = 1
+
+        place = self.placement
+        self._stage = Stage(self.module, self._plans[0].input_rows, place.is_last_stage, self.accelerator.autocast)
+        stages = [self._stage if stage == place.stage else nn.Identity() for stage in range(place.stages)]
+        with redirect_stdout(StringIO()):
+            # Without dynamic_shape, a smaller micro-batch is read into a buffer of the first one's shape.
+            module = PipelineModule(stages, num_stages=place.stages, partition_method="uniform", dynamic_shape=True)
+        return module, super().to_prepare()[1]
+
+    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
+        super().after_prepare(model, optimizer)
+        self.model = PipelinedModel(self._stage, self.placement, self.engine.grid.get_pipe_parallel_group())
+        self.engine.optimizer.optimizer.register_step_pre_hook(lambda *_: self.accelerator.clock.enter("optimizer"))
+
+    def _is_wrapped(self) -> bool:
+        return super()._is_wrapped() and self.engine.stage_id == self.placement.stage
+
+    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+        raise ShardwiseError("A pipeline runs its own backward passes. Call accelerator.train_step instead.")
+
+    def train_batch(self, batch: WholeBatch, loss_of: Callable[[Any, Any], Tensor]) -> Tensor:
+        """Take one optimizer step, and return this rank's share of the batch's mean loss."""
+        clock, shares = self.accelerator.clock, (micro_batch.share for micro_batch in batch.micro_batches)
+        loss_share = torch.zeros((), device=self.accelerator.device)
+
+        def inputs_and_labels() -> Iterator[tuple[Tensor, Any]]:
+            for _ in batch.micro_batches:
+                clock.enter("data")
+                data = next(batch.data)
+                clock.enter("forward_backward")
+                yield data[0], data
+
+        def weighted_loss(output: Tensor, data: Any) -> Tensor:
+            loss = loss_of(lambda _: output, data) * next(shares)
+            loss_share.add_(loss.detach())
+            return loss * self.placement.replicas  # replicas are averaged, and the shares are meant to be summed
+
+        self.engine.module.loss_fn = weighted_loss
+        self.engine.micro_batches = len(batch.micro_batches)
+        self.engine.train_batch(inputs_and_labels())
+        self._close_step()
+        return loss_share
