@@ -1,5 +1,6 @@
 """Weather data: ERA5 as users bring it, or a simulated atmosphere."""
 
+from shardwise.data.era5.load import open_record
 from shardwise.data.era5.record import Record
 
-__all__ = ["Record"]
+__all__ = ["Record", "open_record"]

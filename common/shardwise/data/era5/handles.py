@@ -1,0 +1,90 @@
+"""This process's open files. None stays open across a fork, where parent and child would share its position."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import xarray as xr
+
+from shardwise.data.era5.sources import Source
+from shardwise.errors import ShardwiseError
+
+MAX_OPEN = 128
+LAZY: dict[str, Any] = {"cache": False, "decode_timedelta": False}
+
+lock = threading.RLock()  # the NetCDF library is not thread-safe
+_open: dict[Source, xr.Dataset] = {}  # the least recently used first
+
+
+@contextmanager
+def reading(source: Source) -> Iterator[list[xr.Dataset]]:
+    """The lazy datasets in a source (GRIB may hold several). A failure in the body is reported as the source's."""
+    with lock:
+        try:
+            yield _open_grib(source) if source.format == "grib" else [_dataset(source)]
+        except (ShardwiseError, MemoryError):
+            raise
+        except Exception as error:  # every format, codec and transport has exceptions of its own
+            raise ShardwiseError(f"{source.label} cannot be read ({type(error).__name__}: {error}).") from error
+
+
+def close_all() -> None:
+    with lock:
+        while _open:
+            _open.popitem()[1].close()
+
+
+def _dataset(source: Source) -> xr.Dataset:
+    if source in _open:
+        _open[source] = _open.pop(source)
+    else:
+        if len(_open) >= MAX_OPEN:
+            _open.pop(next(iter(_open))).close()
+        _open[source] = _open_netcdf(source) if source.format == "netcdf" else _open_zarr(source)
+    return _open[source]
+
+
+def _open_netcdf(source: Source) -> xr.Dataset:
+    import netCDF4
+
+    file = netCDF4.Dataset(source.location)
+    if file.data_model.startswith("NETCDF4"):
+        for variable in file.variables.values():
+            if variable.ndim > 1:  # HDF5 would keep many megabytes for each variable of each open file
+                variable.set_var_chunk_cache(size=0)
+    elif sum(v.size * v.dtype.itemsize for v in file.variables.values()) > Path(source.location).stat().st_size:
+        file.close()  # the library reads the missing end of a classic file as zeros
+        raise ShardwiseError(f"{source.label} is cut short. Download it again.")
+    return xr.open_dataset(xr.backends.NetCDF4DataStore(file), engine="store", create_default_indexes=False, **LAZY)
+
+
+def _open_zarr(source: Source) -> xr.Dataset:
+    # A web server lists no folders, so there the consolidated metadata is a must; on disk it may be out of date.
+    remote = "://" in source.location
+    return xr.open_dataset(source.location, engine="zarr", consolidated=remote, create_default_indexes=False, **LAZY)
+
+
+@cache  # opening scans the whole file, and the result holds no handle
+def _open_grib(source: Source) -> list[xr.Dataset]:
+    try:
+        import cfgrib
+    except ImportError as error:
+        raise ShardwiseError(f'{source.label} is GRIB, which needs an extra: pip install ".[grib]"') from error
+
+    with TemporaryDirectory() as folder:
+        # Accumulations are stored by forecast start and lead time; valid_time puts them on the analyses' axis.
+        options = {"indexpath": f"{folder}/{{short_hash}}.idx", "time_dims": ["valid_time"], "errors": "raise"}
+        return cfgrib.open_datasets(source.location, backend_kwargs=options, **LAZY)
+
+
+def _before_fork() -> None:
+    lock.acquire()
+    close_all()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release)

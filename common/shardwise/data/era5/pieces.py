@@ -1,0 +1,104 @@
+"""One variable of one file, read through a cache of decoded blocks."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+from cachetools import LRUCache
+
+from shardwise.data.era5 import handles
+from shardwise.data.era5.grid import Grid
+from shardwise.data.era5.record import Kind
+from shardwise.data.era5.sources import Source
+
+CACHE_BYTES = 384 << 20  # in each process
+MAX_BLOCK_BYTES = 64 << 20
+UNWRITTEN = 1e30  # NetCDF and GRIB mark absent values with larger numbers than this, not always saying so
+
+_blocks: LRUCache[Hashable, np.ndarray] = LRUCache(CACHE_BYTES, getsizeof=lambda block: block.nbytes + 512)
+
+
+@dataclass(frozen=True, eq=False)
+class TimeAxis:
+    """Shared by the variables of a file."""
+
+    dim: Hashable | None
+    times: np.ndarray
+    """Ascending."""
+    positions: np.ndarray
+    """Where the file has each of them."""
+
+    def find(self, time: np.datetime64) -> int | None:
+        index = self.times.searchsorted(time)
+        return int(self.positions[index]) if index < len(self.times) and self.times[index] == time else None
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    name: str
+    kind: Kind
+    attributes: dict[str, str]
+    source: Source
+    dataset: int
+    stored_name: Hashable
+    grid: Grid
+    grid_dims: tuple[Hashable, Hashable]
+    time: TimeAxis | None
+    level_dim: Hashable | None
+    levels: dict[int, int]
+    """The position in the file of each pressure that is read, by ascending pressure."""
+    versions: list[int]
+    """Positions along `expver`, the final data before the preliminary."""
+    member: int | None
+    fixed: dict[Hashable, int]
+    """The position along every other dimension."""
+    chunks: dict[Hashable, int]
+    stride: int = 1
+    """Only every so-manyth time is worth keeping, when the data are finer than the step."""
+
+    def read(self, position: int) -> np.ndarray:
+        """The field (levels or 1, lat, lon) at a position along the time axis. It belongs to the cache."""
+        length = self._block_length()
+        chunk = self.chunks.get(self.time.dim, 1) if self.time else 1
+        start = position - position % chunk % length
+        stop = min(start + length, position - position % chunk + chunk)
+        index, offset = divmod(position - start, self.stride)
+        key = (self, start + offset)
+        with handles.lock:
+            block = _blocks.get(key)
+            if block is None:
+                block = self._decode(slice(start + offset, stop))
+                if _blocks.getsizeof(block) <= _blocks.maxsize:
+                    _blocks[key] = block
+        return block[index]
+
+    def _level_span(self) -> range | list[int]:
+        """Levels that share chunks are read as one range, or a chunk would be decompressed for each."""
+        positions = sorted(self.levels.values()) or [0]
+        return range(positions[0], positions[-1] + 1) if self.chunks.get(self.level_dim, 1) > 1 else positions
+
+    def _block_length(self) -> int:
+        points = len(self._level_span()) * len(self.grid.lat) * len(self.grid.lon) * max(1, len(self.versions))
+        return max(1, MAX_BLOCK_BYTES // (4 * points))
+
+    def _decode(self, times: slice) -> np.ndarray:
+        span = self._level_span()
+        time_dim = self.time.dim if self.time else None
+        axes = {
+            "expver": slice(None),
+            time_dim or "no time": times,
+            self.level_dim or "no level": slice(span.start, span.stop) if isinstance(span, range) else span,
+        }
+        with handles.reading(self.source) as datasets:
+            stored = datasets[self.dataset].variables[self.stored_name]
+            part = stored.isel({**axes, **self.fixed}, missing_dims="ignore").compute()
+        values = part.set_dims([*axes, *self.grid_dims]).values[:, :: self.stride]
+        if self.levels:
+            values = values[:, :, [span.index(position) for position in self.levels.values()]]
+        values = values.take(self.grid.rows, axis=3).take(self.grid.columns, axis=4).astype(np.float32, copy=False)
+        values[np.abs(values) > UNWRITTEN] = np.nan
+        first, *others = self.versions or [0]
+        block = values[first]
+        for version in others:
+            block = np.where(np.isnan(block), values[version], block)
+        return block
