@@ -1,0 +1,83 @@
+"""From the options to a task, and to training, validation and test samples."""
+
+import json
+from typing import Literal
+
+from xxhash import xxh3_64_hexdigest
+
+from shardwise.data.era5 import Record, open_record, simulate_atmosphere
+from shardwise.data.weather.config import WeatherConfig, format_time
+from shardwise.data.weather.encoder import Encoder
+from shardwise.data.weather.forcings import FORCINGS
+from shardwise.data.weather.samples import Samples, latest_inputs, split_times
+from shardwise.data.weather.statistics import training_statistics
+from shardwise.data.weather.task import WeatherTask
+from shardwise.errors import ShardwiseError
+
+
+class WeatherData:
+    """A record, split by time.
+
+    Attributes:
+        task: On the record's grid.
+        description: One line for the log.
+        fingerprint: Equal for the same data, split and task, on any machine and under any path.
+    """
+
+    def __init__(self, record: Record, task: WeatherTask, parts: dict[str, range]) -> None:
+        self.task, self._times, self._parts = task, record.times, parts
+        self._encoder = Encoder(task, record, with_targets=True)
+        spans = (f"{len(part)} {name} from {format_time(record.times[part.start])}" for name, part in parts.items())
+        self.description = f"{record.description}; times: {', '.join(spans)}"
+        self.fingerprint = f"{record.fingerprint}-{parts['validation'].start}-{parts['test'].start}-{_digest(task)}"
+
+    def samples(self, split: Literal["train", "validation", "test"], steps: int = 1) -> Samples:
+        """In order of time. Targets lie inside the split, and inputs may reach back before it."""
+        return Samples(
+            self._encoder, latest_inputs(self._times, self._parts, split, steps, self.task.step_hours), steps
+        )
+
+
+def load_weather(config: WeatherConfig, task: WeatherTask | None = None) -> WeatherData:
+    """Every rank calls this. A given task keeps its variables, levels and statistics, and takes the data's grid."""
+    if task and task.step_hours != config.step_hours:
+        raise ShardwiseError(
+            f"data.step_hours is {config.step_hours}, but the model to start from takes steps of {task.step_hours}."
+        )
+    record = open_record(
+        config.path or simulate_atmosphere(config.generated_lat_points, config.generated_steps),
+        step_hours=config.step_hours,
+        variables=config.variables,
+        levels=config.levels or (task.levels if task else None) or None,
+        member=config.member,
+    )
+    parts = split_times(record.times, config)
+    for split in parts:  # an empty one is refused before the long pass for the statistics
+        latest_inputs(record.times, parts, split, 1, config.step_hours)
+    task = task or _fit_task(record, len(parts["train"]), config.step_hours)
+    return WeatherData(record, task.on_grid(record.lat, record.lon), parts)
+
+
+def _fit_task(record: Record, training_times: int, step_hours: int) -> WeatherTask:
+    targets = sorted({*record.surface, *record.atmospheric} - {*FORCINGS})
+    if not targets:
+        raise ShardwiseError("The data have no variable to predict, only statics and forcings. Check data.variables.")
+    statistics = training_statistics(record, [*targets, *record.static], training_times, step_hours)
+    return WeatherTask(
+        input_variables=sorted({*targets, *record.static, *FORCINGS}),
+        target_variables=targets,
+        forcing_variables=list(FORCINGS),
+        atmospheric_variables=record.atmospheric,
+        levels=record.levels,
+        step_hours=step_hours,
+        mean=statistics["mean"],
+        stddev=statistics["stddev"],
+        diffs_stddev=statistics["diffs_stddev"],
+        attributes={name: record.attributes(name) for name in targets},
+    )
+
+
+def _digest(task: WeatherTask) -> str:
+    # Rounded, since the last digits of a long sum differ between processors.
+    scales = [f"{value:.5g}" for name in task.input_variables for value in task.stddev[name]]
+    return xxh3_64_hexdigest(json.dumps([task.input_variables, task.target_variables, task.levels, scales]).encode())

@@ -1,0 +1,75 @@
+"""Means and spreads of the training times, streamed through once and cached."""
+
+import json
+import logging
+from math import sqrt
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from shardwise.cache import cached
+from shardwise.data.era5 import Record
+from shardwise.data.weather.forcings import PROGRESS, RADIATION, compute_forcing
+from shardwise.data.weather.task import Statistic
+
+logger = logging.getLogger(__name__)
+
+
+def training_statistics(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:
+    """`mean`, `stddev` and `diffs_stddev` of `names` and the forcings, over the record's first `times` times."""
+    key = xxh3_64_hexdigest(repr((record.cache_key, names, record.levels, times, step_hours)).encode())
+    path = cached(
+        f"weather/statistics-1-{key}.json",
+        lambda draft: draft.write_text(json.dumps(_measure(record, names, times, step_hours))),
+    )
+    return json.loads(path.read_text())
+
+
+def _measure(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:
+    logger.info("Measuring the statistics of %d training times. They are cached for later runs.", times)
+    # Those of a whole cycle: by a short record's own, every other season would be an outlier.
+    mean, stddev = {name: [0.0] for name in PROGRESS}, {name: [sqrt(0.5)] for name in PROGRESS}
+    diffs_stddev = {}
+    follows_previous = np.diff(record.times[:times], prepend=record.times[0]) == np.timedelta64(step_hours, "h")
+    for name in [*names, RADIATION]:
+        values, changes, previous = _Moments(), _Moments(), None
+        for index in range(1 if name in record.static else times):
+            if name == RADIATION:
+                field = compute_forcing(name, record.times[index], record.lat, record.lon)
+            else:
+                field = record.read(name, index)
+                if follows_previous[index]:
+                    changes.add(np.subtract(field, previous, dtype=np.float64))
+            values.add(field)
+            previous = field
+        # A constant field has no spread to divide by.
+        spread = np.where(values.stddev > 0, values.stddev, 1.0)
+        mean[name], stddev[name] = values.mean.tolist(), spread.tolist()
+        if changes.count:
+            diffs_stddev[name] = np.where(changes.stddev > 0, changes.stddev, spread).tolist()
+    return {"mean": mean, "stddev": stddev, "diffs_stddev": diffs_stddev}
+
+
+class _Moments:
+    """By level, in float64. Sums are taken about the first value, so that a constant's spread is exactly zero."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, field: np.ndarray) -> None:
+        rows = field.reshape(len(field), -1)
+        if not self.count:
+            self._origin = rows[:, 0].astype(np.float64)
+            self._sum, self._squares = np.zeros((2, len(rows)))
+        deviations = rows - self._origin[:, None]
+        self.count += rows.shape[1]
+        self._sum += deviations.sum(1)
+        self._squares += np.einsum("ln,ln->l", deviations, deviations)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._origin + self._sum / self.count
+
+    @property
+    def stddev(self) -> np.ndarray:
+        return np.sqrt(np.maximum(self._squares / self.count - (self._sum / self.count) ** 2, 0))

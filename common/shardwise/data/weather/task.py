@@ -1,0 +1,137 @@
+"""What a weather model reads and predicts, and the arithmetic on batches that follows from it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.data.weather.channels import ChannelTables, channel_tables
+from shardwise.errors import ShardwiseError
+
+FORMAT = 1
+Statistic = dict[str, list[float]]
+"""By variable: a value for each of the task's levels, or a single one."""
+
+
+@dataclass(frozen=True, eq=False)
+class WeatherTask:
+    """All that is needed to use a model. Lists of variables are sorted, which is the order of their channels.
+
+    Batches are (batch, nodes, channels), with nodes latitude-major. Predictions and targets are in target units:
+    (value - latest input) / diffs_stddev, or (value - mean) / stddev for a variable that is no input.
+    """
+
+    input_variables: list[str]
+    """Given at two times, except the statics: those that are neither targets nor forcings."""
+    target_variables: list[str]
+    forcing_variables: list[str]
+    """Given at the time to predict."""
+    atmospheric_variables: list[str]
+    """Those of the above that have levels."""
+    levels: list[int]
+    step_hours: int
+    mean: Statistic
+    stddev: Statistic
+    diffs_stddev: Statistic
+    attributes: dict[str, dict[str, str]]
+    """The targets' CF attributes, such as `units`."""
+    radiation_from_data: bool = False
+    """Prefer the data's solar radiation to the computed one, as DeepMind's models do."""
+    lat: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """Empty, as is `lon`, in a task that takes the grid of its data."""
+    lon: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self), "lat": self.lat.tolist(), "lon": self.lon.tolist()}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        values = stored | {"lat": np.array(stored["lat"]), "lon": np.array(stored["lon"])}
+        if (found := values.pop("format")) != FORMAT:
+            raise ShardwiseError(f"The run's weather task has format {found}, not {FORMAT}. Upgrade Shardwise.")
+        return cls(**values)
+
+    def on_grid(self, lat: np.ndarray, lon: np.ndarray) -> Self:
+        return replace(self, lat=np.asarray(lat, np.float64), lon=np.asarray(lon, np.float64))
+
+    # Channels
+
+    @cached_property
+    def static_variables(self) -> list[str]:
+        return sorted(set(self.input_variables) - {*self.target_variables, *self.forcing_variables})
+
+    @cached_property
+    def input_slices(self) -> dict[tuple[str, int], slice]:
+        """Channels by variable and step: -1 and 0 are the input times, and 1 is the time to predict."""
+        statics = self.static_variables
+        keys = [(name, step) for name in self.input_variables for step in ((0,) if name in statics else (-1, 0))]
+        keys += [(name, 1) for name in self.forcing_variables]
+        return dict(zip(keys, self._slices([name for name, _ in keys]), strict=True))
+
+    @cached_property
+    def target_slices(self) -> dict[str, slice]:
+        return dict(zip(self.target_variables, self._slices(self.target_variables), strict=True))
+
+    @property
+    def in_channels(self) -> int:
+        return max(channels.stop for channels in self.input_slices.values())
+
+    @property
+    def out_channels(self) -> int:
+        return max(channels.stop for channels in self.target_slices.values())
+
+    def _slices(self, names: list[str]) -> Iterator[slice]:
+        stop = 0
+        for name in names:
+            start, stop = stop, stop + (len(self.levels) if name in self.atmospheric_variables else 1)
+            yield slice(start, stop)
+
+    # Batches
+
+    def rollout(self, model: Callable[[Tensor], Tensor], inputs: Tensor, later_forcings: Tensor) -> Iterator[Tensor]:
+        """Each step's prediction. `later_forcings` is (batch, steps - 1, nodes, forcings)."""
+        prediction = output = model(inputs).to(inputs.dtype)
+        yield prediction
+        for forcings in later_forcings.unbind(1):
+            inputs = self.advance(inputs, output, forcings)
+            output = model(inputs).to(inputs.dtype)
+            prediction = torch.addcmul(output, prediction, self._tables(inputs).is_residual)
+            yield prediction
+
+    def advance(self, inputs: Tensor, output: Tensor, forcings: Tensor) -> Tensor:
+        """The next step's inputs, from this step's inputs, the model's output, and the next step's forcings."""
+        tables = self._tables(inputs)
+        state = torch.addcmul(inputs.index_select(-1, tables.latest), output, tables.output_to_input)
+        return torch.cat([inputs, state, forcings], -1).index_select(-1, tables.next_inputs)
+
+    def loss(self, prediction: Tensor, target: Tensor, kind: Literal["weighted", "mse"] = "weighted") -> Tensor:
+        """One step's loss, as the mean over the batch. "weighted" is by area, level and variable."""
+        errors = self._zonal_squared_errors(prediction, target)
+        return errors.mean() if kind == "mse" else (errors * self._tables(target).loss_weights).sum()
+
+    def squared_errors(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Each target variable's area-weighted mean squared error in physical units, over batch and levels."""
+        tables = self._tables(target)
+        errors = (self._zonal_squared_errors(prediction, target) * tables.area).sum(0) * tables.scale.square()
+        return torch.stack([errors[channels].mean() for channels in self.target_slices.values()])
+
+    def persistence(self, inputs: Tensor) -> Tensor:
+        """The forecast that nothing changes; the mean for a target that is no input."""
+        return inputs.new_zeros(()).expand(*inputs.shape[:-1], self.out_channels)
+
+    def physical(self, prediction: Tensor, inputs: Tensor) -> Tensor:
+        """A prediction or a target in physical units. `inputs` are those that it is relative to."""
+        tables = self._tables(inputs)
+        latest = inputs.index_select(-1, tables.latest) * tables.is_residual
+        return latest * tables.stddev + prediction * tables.scale + tables.mean
+
+    def _zonal_squared_errors(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """(lat, channels): means over batch and longitude."""
+        return (prediction - target).square().unflatten(1, (len(self.lat), len(self.lon))).mean((0, 2))
+
+    def _tables(self, like: Tensor) -> ChannelTables:
+        return channel_tables(self, like.device)
