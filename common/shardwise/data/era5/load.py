@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1  # part of the cache key: raise it with any change to the values read
 ACCUMULATIONS = (names.HOURLY_PRECIPITATION, "toa_incident_solar_radiation")
 MAX_EMPTY_START = np.timedelta64(48, "h")
+SHORTEST_MONTH = np.timedelta64(28, "D")
 
 Variables = dict[str, Static | Series | Precipitation]
 
@@ -221,6 +222,10 @@ def _check_spacing(name: str, times: np.ndarray, step: np.timedelta64) -> None:
         return
     spacing = np.diff(times).min()
     if step % spacing and not np.isin(times + step, times).any():
+        if spacing >= SHORTEST_MONTH:
+            raise ShardwiseError(
+                f"The times of {name} are a month or more apart, as in monthly means. Download hourly data."
+            )
         raise ShardwiseError(
             f"{name} is given every {spacing / HOUR:g} hours, which makes no steps of {step / HOUR:g}. "
             f"Set data.step_hours to {spacing / HOUR:g} or a multiple, or download the times in between."
