@@ -95,7 +95,9 @@ def select(
 def assemble(selection: Selection, levels: Sequence[int] | None = None) -> Record:
     step = selection.step_hours * HOUR
     variables: Variables = {}
+    changing = sum(pieces[0].kind != "static" for pieces in selection.pieces.values())
     for name, pieces in selection.pieces.items():
+        pieces = [replace(piece, sharers=max(1, changing)) for piece in pieces]
         if levels is not None and pieces[0].kind == "atmospheric":
             pieces = _on_levels(pieces, levels)
         hourly = name == names.HOURLY_PRECIPITATION
@@ -120,7 +122,7 @@ def assemble(selection: Selection, levels: Sequence[int] | None = None) -> Recor
         f"{times[-1].astype('datetime64[m]')}, grid {len(grid.lat)} x {len(grid.lon)}, "
         f"{len(variables)} variable{'s' * (len(variables) > 1)}{on_levels}"
     )
-    if gaps := np.count_nonzero(np.diff(times) != step):
+    if gaps := int(np.count_nonzero(np.diff(times) != step)):
         description += f", {gaps} gap{'s' * (gaps > 1)} in time"
     cache_key = xxhash.xxh3_64_hexdigest(key + times.tobytes())
     return Record(grid.lat, grid.lon, pressures, times, variables, description, cache_key, selection.recipe)

@@ -55,6 +55,8 @@ class Piece:
     chunks: dict[Hashable, int]
     stride: int = 1
     """Only every so-manyth time is worth keeping, when the data are finer than the step."""
+    sharers: int = 1
+    """How many variables are read in turn. A sample may need two blocks of each, which must all fit in the cache."""
 
     def read(self, position: int) -> np.ndarray:
         """The field (levels or 1, lat, lon) at a position along the time axis. It belongs to the cache."""
@@ -79,7 +81,7 @@ class Piece:
 
     def _block_length(self) -> int:
         points = len(self._level_span()) * len(self.grid.lat) * len(self.grid.lon) * max(1, len(self.versions))
-        return max(1, MAX_BLOCK_BYTES // (4 * points))
+        return max(1, min(MAX_BLOCK_BYTES, CACHE_BYTES // (2 * self.sharers + 1)) // (4 * points))
 
     def _decode(self, times: slice) -> np.ndarray:
         span = self._level_span()
