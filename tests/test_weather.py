@@ -187,6 +187,15 @@ def test_loss_weights_levels_and_variables(load):
     loss.backward()
 
 
+def test_batch_arithmetic_never_reads_a_value_on_the_host(load):
+    data = load(weather())
+    task, (inputs, forcings, targets) = data.task, (part.to("meta") for part in batch_of(data.samples("train", 2)))
+    *_, prediction = task.rollout(torch.nn.Linear(24, 4, device="meta"), inputs, forcings)
+    task.loss(prediction, targets[:, -1]).backward()
+    assert task.squared_errors(task.persistence(inputs), targets[:, 0]).shape == (3,)
+    assert task.physical(prediction, inputs).is_meta
+
+
 def test_a_given_task_keeps_its_statistics_and_names_what_is_missing(load):
     dataset = weather()
     task = load(dataset.sel(level=[850]).drop_vars(RAIN)).task

@@ -2,11 +2,15 @@
 
 import argparse
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
 from shardwise.scaffold import copy_starter_files
+
+# A module with `predict`, by the key that its recipe exports. Not by the recipe's name: users rename their copies.
+_PREDICTORS = {"task": "shardwise.forecast.predict"}
 
 
 def main() -> None:
@@ -16,6 +20,27 @@ def main() -> None:
     init = commands.add_parser("init", help="copy the recipes and the backend configs into a folder")
     init.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="default: this folder")
     init.set_defaults(command=_init)
+
+    predict = commands.add_parser("predict", help="forecast with a GraphCast run")
+    predict.add_argument("run", type=_path, metavar="RUN", help="the run folder")
+    predict.add_argument("input", metavar="INPUT", help="weather data: a file, a Zarr store or its URL, or a folder")
+    predict.add_argument("--output", type=_path, required=True, metavar="FILE", help="a .nc file or a .zarr store")
+    predict.add_argument("--steps", type=int, default=1, metavar="N", help="how many steps to forecast; default: 1")
+    predict.add_argument(
+        "--start",
+        metavar="TIME",
+        help="the later of the two input times, such as 2020-01-31T06:00; default: the input's last time, "
+        "or in a file laid out like DeepMind's examples the last one before its targets",
+    )
+    predict.set_defaults(command=_predict)
+
+    imports = commands.add_parser("import-graphcast", help="turn a checkpoint in DeepMind's layout into a run")
+    imports.add_argument("params", type=_path, metavar="PARAMS.npz", help="the checkpoint")
+    imports.add_argument(
+        "--stats", type=_path, required=True, metavar="DIR", help="the folder of its three *_by_level.nc files"
+    )
+    imports.add_argument("--output", type=_path, required=True, metavar="RUN", help="the new run folder")
+    imports.set_defaults(command=_import_graphcast)
 
     arguments = parser.parse_args()
     try:
@@ -29,3 +54,33 @@ def _init(arguments: argparse.Namespace) -> None:
     copy_starter_files(folder)
     print(f"The recipes and configs are in {folder.resolve()}. From there, try:")
     print("  accelerate launch --config_file fsdp.yaml recipes/tfno.py")
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from shardwise.checkpoints.model_file import MODEL_FILE, read_description
+
+    model_file = arguments.run / MODEL_FILE
+    description = read_description(model_file) if model_file.is_file() else {}
+    if not description:
+        raise ShardwiseError(f"{arguments.run} is not a run folder with a readable {MODEL_FILE} from Shardwise.")
+    module = next((module for key, module in _PREDICTORS.items() if key in description), None)
+    if module is None:
+        raise ShardwiseError(
+            f"{arguments.run} is a run of the {description['recipe']} recipe, and predict takes GraphCast runs only."
+        )
+    predict = import_module(module).predict
+    print(predict(arguments.run, arguments.input, arguments.output, steps=arguments.steps, start=arguments.start))
+
+
+def _import_graphcast(arguments: argparse.Namespace) -> None:
+    from shardwise.forecast.deepmind import import_graphcast
+
+    run = arguments.output
+    licence = import_graphcast(arguments.params, arguments.stats, run)
+    print(f"Imported into {run}. The checkpoint's licence: {licence.strip()}")
+    print(f"  to forecast:  shardwise predict {run} INPUT --steps 4 --output forecast.nc")
+    print(f"  to fine-tune: recipes/graphcast.py --config {run / 'config.yaml'} --init_from {run} --data.path DATA")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

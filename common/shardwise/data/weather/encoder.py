@@ -75,7 +75,7 @@ class Encoder:
 
 def _by_node(fields: np.ndarray) -> Tensor:
     # Filling whole fields and transposing once is far quicker than writing each field with a stride.
-    return torch.from_numpy(fields).flatten(1).T.contiguous()
+    return torch.from_numpy(np.ascontiguousarray(fields.reshape(len(fields), fields.shape[1] * fields.shape[2]).T))
 
 
 def _require_fields(task: WeatherTask, record: Record, with_targets: bool) -> None:

@@ -32,7 +32,7 @@ def _measure(record: Record, names: list[str], times: int, step_hours: int) -> d
     diffs_stddev = {}
     follows_previous = np.diff(record.times[:times], prepend=record.times[0]) == np.timedelta64(step_hours, "h")
     for name in [*names, RADIATION]:
-        values, changes, previous = _Moments(), _Moments(), None
+        values, changes, previous = _Moments(), _Moments(), np.empty(0)
         for index in range(1 if name in record.static else times):
             if name == RADIATION:
                 field = compute_forcing(name, record.times[index], record.lat, record.lon)

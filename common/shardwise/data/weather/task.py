@@ -50,7 +50,7 @@ class WeatherTask:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        values = stored | {"lat": np.array(stored["lat"]), "lon": np.array(stored["lon"])}
+        values: dict[str, Any] = stored | {"lat": np.array(stored["lat"]), "lon": np.array(stored["lon"])}
         if (found := values.pop("format")) != FORMAT:
             raise ShardwiseError(f"The run's weather task has format {found}, not {FORMAT}. Upgrade Shardwise.")
         return cls(**values)
