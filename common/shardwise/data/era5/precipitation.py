@@ -26,7 +26,7 @@ class Precipitation:
 
     def at(self, time: np.datetime64) -> np.ndarray:
         hours = [self.hourly.at(time - back * HOUR) for back in range(self.step_hours)]
-        return np.sum(hours, axis=0, dtype=np.float64).astype(np.float32)
+        return np.asarray(np.sum(hours, axis=0, dtype=np.float64), dtype=np.float32)
 
     def complete(self, times: np.ndarray, hours: np.ndarray) -> np.ndarray:
         """Those of `times` whose window lies in `hours`. Only the record's ends, or a gap, excuse the others."""
