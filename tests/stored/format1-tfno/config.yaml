@@ -1,0 +1,40 @@
+output: null
+seed: 0
+epochs: 3
+batch_size: 8
+micro_batch_size: null
+lr: 0.03
+clip_norm: null
+patience: null
+init_from: null
+activation_checkpointing: false
+deepspeed_config: null
+stop_at_step: 7
+time_limit: null
+log_every: 1
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 1
+weight_decay: 0.0001
+warmup_steps: 0
+model:
+  n_modes:
+  - 4
+  - 4
+  hidden_channels: 3
+  n_layers: 2
+  lifting_channel_ratio: 2.0
+  projection_channel_ratio: 2.0
+  channel_mlp_expansion: 0.5
+  channel_mlp_dropout: 0.0
+  factorization: tucker
+  rank: 0.42
+  domain_padding: null
+data:
+  path: null
+  download: false
+  train_resolution: null
+  test_resolutions: null
+  validation_fraction: 0.1
+  generated_train_samples: 42
+  generated_test_samples: 11
