@@ -23,6 +23,7 @@ from shardwise.models.graphcast import (
     convert_deepmind_weights,
     deepmind_names,
     graphcast_layers,
+    operations,
 )
 from shardwise.models.graphcast.icosahedron import multi_mesh
 from shardwise.models.layers import LayerStack, balance
@@ -31,6 +32,11 @@ STOCK = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "stock_gra
 LAT, LON = np.linspace(-90, 90, 7), np.arange(12) * 30.0
 SMALL = GraphCastConfig(latent_size=16, gnn_msg_steps=3, mesh_size=1)
 INPUTS, OUTPUTS = 5, 4
+
+
+@pytest.fixture(autouse=True)
+def products_as_at_full_size(monkeypatch):
+    monkeypatch.setattr(operations, "SMALLEST_FAST_PRODUCT", 2000)
 
 
 def small_plans(config=SMALL):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 from scipy.spatial import KDTree
 
 from shardwise.cache import cached
@@ -122,7 +122,8 @@ def _checked_grid(lat: np.ndarray, lon: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _save(graphs: Graphs, path: Path) -> None:
     edges = {f"{name}.{part}": array for name in _EDGE_SETS for part, array in vars(getattr(graphs, name)).items()}
-    save_file({"grid_features": graphs.grid_features, "mesh_features": graphs.mesh_features, **edges}, path)
+    nodes = {"grid_features": graphs.grid_features, "mesh_features": graphs.mesh_features}
+    path.write_bytes(save(nodes | edges))  # save_file would let no other user of the cache read it
 
 
 def _load(path: Path) -> Graphs:

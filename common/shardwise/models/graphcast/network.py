@@ -72,7 +72,7 @@ class GridToMesh(MLPOwner):
 
     def forward(self, grid: Tensor) -> tuple[Tensor, Tensor]:
         mesh = self.embed("embed_nodes", self.node_features)
-        receiving = self.project("message", "receiver", mesh)
+        receiving = self.project("message", "receiver", mesh, with_bias=True)
         chunks = min(chunk_count(len(self.senders), *grid.shape[1:]), _MOST_CHUNKS)
         if chunks <= 1:
             received = self._received(0, _MOST_CHUNKS, grid, receiving)
@@ -90,8 +90,8 @@ class GridToMesh(MLPOwner):
         run = slice(self._edge_cuts[start], self._edge_cuts[stop])
         senders, receivers = self.senders[run] - self._node_cuts[start], self.receivers[run]
         edges = self.embed("embed_edges", self.edge_features[run])
-        static = self.project("message", "edge", edges, with_bias=True) + receiving.index_select(0, receivers)
-        hidden = self.project("message", "sender", grid).index_select(0, senders) + static
+        static = receiving.index_select(0, receivers).add_(self.project("message", "edge", edges))
+        hidden = self.project("message", "sender", grid).index_select(0, senders).add_(static)
         return sum_by_receiver(self.finish("message", hidden), receivers, len(receiving))
 
 
@@ -129,11 +129,9 @@ class ProcessorStep(MLPOwner):
     def forward(self, grid: Tensor, mesh: Tensor, edges: Tensor | None = None) -> tuple[Tensor, ...]:
         if edges is None:
             edges = self.embed("embed_edges", self.edge_features)
-        hidden = (
-            self.project("message", "sender", mesh).index_select(0, self.senders)
-            + self.project("message", "receiver", mesh, with_bias=True).index_select(0, self.receivers)
-            + self.project("message", "edge", edges)
-        )
+        hidden = self.project("message", "sender", mesh).index_select(0, self.senders)
+        hidden += self.project("message", "receiver", mesh, with_bias=True).index_select(0, self.receivers)
+        hidden += self.project("message", "edge", edges)
         messages = self.finish("message", hidden)
         mesh = self.updated(mesh, sum_by_receiver(messages, self.receivers, len(mesh)).to(mesh.dtype))
         return (grid, mesh) if self.is_last else (grid, mesh, edges + messages)
@@ -160,10 +158,14 @@ class MeshToGrid(MLPOwner):
         return grid, in_chunks(received, chunks, grid, self.senders, self.edge_features)
 
     def _received(self, sending: Tensor, grid: Tensor, senders: Tensor, features: Tensor) -> Tensor:
-        edges = self.embed("embed_edges", features.flatten(0, 1))
-        hidden = sending.index_select(0, senders.flatten()) + self.project("message", "edge", edges)
-        hidden = hidden.unflatten(0, (-1, 3)) + self.project("message", "receiver", grid)[:, None]
-        return self.finish("message", hidden).sum(1).to(grid.dtype)
+        receiving = self.project("message", "receiver", grid)
+
+        def from_corner(corner: int) -> Tensor:
+            static = self.project("message", "edge", self.embed("embed_edges", features[:, corner]))
+            hidden = sending.index_select(0, senders[:, corner]).add_(static).add_(receiving)
+            return self.finish("message", hidden)
+
+        return from_corner(0) + from_corner(1) + from_corner(2)
 
 
 class GridOutput(MLPOwner):

@@ -9,10 +9,18 @@ from torch.autograd.function import once_differentiable
 
 from shardwise.models.onednn import fast_products
 
+# With fewer multiplications than this, changing route takes longer than it saves.
+SMALLEST_FAST_PRODUCT = 1 << 20
+
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    is_plain_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if rows.is_cpu and is_plain_float32 and not torch.compiler.is_compiling():
+    if (
+        not torch.compiler.is_compiling()
+        and rows.numel() * len(weight) >= SMALLEST_FAST_PRODUCT
+        and rows.is_cpu
+        and weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    ):
         return _Linear.apply(rows.flatten(0, -2), weight, bias).unflatten(0, rows.shape[:-1])
     return F.linear(rows, weight, bias)
 

@@ -21,10 +21,12 @@ def graphcast_layers(
     in_channels: int,
     out_channels: int,
     graphs: Graphs | None = None,
+    micro_batch_size: int = 1,
 ) -> list[LayerPlan]:
     """The gnn_msg_steps + 5 layers that map (batch, nodes, in_channels) to (batch, nodes, out_channels).
 
     Nodes run latitude-major over `lat` and `lon`, in degrees. The model adds the node features itself.
+    The layers take any batch. `micro_batch_size` affects only their costs, as its samples share the static edges.
     """
     if min(in_channels, out_channels) < 1:
         raise ShardwiseError(f"GraphCast needs input and output channels, and has {in_channels} and {out_channels}.")
@@ -36,12 +38,13 @@ def graphcast_layers(
         """The cost of one row."""
         return inputs + config.hidden_layers * width + _PASSES
 
-    embed_edge, message, update = mlp(EDGE_FEATURES), mlp(width), mlp(2 * width)
+    message, update = mlp(width), mlp(2 * width)
+    static_message = (mlp(EDGE_FEATURES) + width) / micro_batch_size + mlp(0)
     steps = [
         LayerPlan(
             f"processor_{step}",
             partial(network.ProcessorStep, config, graphs, step),
-            edges * (message if step else embed_edge + message) + mesh * (2 * width + update),
+            edges * (message if step else static_message) + mesh * (2 * width + update),
             (grid, mesh, edges) if step else (grid, mesh),
         )
         for step in range(config.gnn_msg_steps)
@@ -53,7 +56,7 @@ def graphcast_layers(
         LayerPlan(
             "grid2mesh",
             partial(network.GridToMesh, config, graphs),
-            len(graphs.grid2mesh) * (embed_edge + message) + grid * width + mesh * (mlp(width) + update),
+            len(graphs.grid2mesh) * static_message + grid * width + mesh * (mlp(width) / micro_batch_size + update),
             (grid,),
         ),
         LayerPlan("grid_update", partial(network.GridUpdate, config), grid * mlp(width), (grid, mesh)),
@@ -61,7 +64,7 @@ def graphcast_layers(
         LayerPlan(
             "mesh2grid",
             partial(network.MeshToGrid, config, graphs),
-            len(graphs.mesh2grid) * (embed_edge + message) + (grid + mesh) * width,
+            len(graphs.mesh2grid) * static_message + (grid + mesh) * width,
             (grid, mesh),
         ),
         LayerPlan(
