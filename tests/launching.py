@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
 TFNO = [ROOT / "recipes/tfno.py", "--config", ROOT / "recipes/configs/tfno/tiny.yaml"]
+GRAPHCAST = [ROOT / "recipes/graphcast.py", "--config", ROOT / "recipes/configs/graphcast/tiny.yaml"]
 TOY = [ROOT / "tests/scripts/toy.py"]
 BACKENDS = ["single", "ddp", "fsdp", "fsdp_offload", "zero1", "zero2", "zero3", "zero3_offload"]
 BIN = Path(sys.executable).parent
@@ -32,7 +33,7 @@ def launcher(name, ranks=2, *flags):
         return [BIN / "torchrun", "--nproc_per_node", ranks, "--master_port", port, *flags]
     if name == "deepspeed":
         return [BIN / "deepspeed", "--num_gpus", ranks, "--master_port", port, *flags]
-    config = ROOT / f"accelerate_configs/{name}.yaml" if name in BACKENDS else name
+    config = ROOT / f"accelerate_configs/{name}.yaml" if name in (*BACKENDS, "pipeline") else name
     count = [] if name == "single" else ["--num_processes", ranks]
     return [BIN / "accelerate", "launch", "--config_file", config, *count, "--main_process_port", port, *flags]
 
@@ -85,7 +86,7 @@ class Job:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
-    def wait(self, timeout=300):
+    def wait(self, timeout=240):
         """The launcher's exit status, once it and all that it started have gone."""
         self.until(lambda: self.process.poll() is not None and not self.processes(), timeout)
         return self.process.returncode

@@ -99,6 +99,12 @@ def test_each_index_once_an_epoch_in_a_new_order(results, name):
     assert len(batches[0]) == scenario.get("batch", 4)
 
 
+def test_accelerate_s_save_model_gives_the_whole_trained_model(results, folder):
+    model, weights = toy.Net(), load_file(folder / "saved/model.safetensors")
+    assert set(model.load_state_dict(weights, strict=False).missing_keys) <= {"head.weight"}  # tied
+    torch.testing.assert_close(model(contract.PROBE), results["saved"]["outputs"][0])
+
+
 def test_evaluation_counts_each_sample_once(results, folder):
     for count, (values, means) in results["gathered"].items():
         assert values.tolist() == list(range(count))

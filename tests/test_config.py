@@ -38,7 +38,8 @@ def test_later_values_win_and_layers_merge(tmp_path):
     (tmp_path / "a.yaml").write_text("lr: 1\nepochs: 2\nmodel: {hidden_channels: 5, n_layers: 3}")
     (tmp_path / "b.yaml").write_text("lr: 2\nmodel: {hidden_channels: 6}")
     (tmp_path / "empty.yaml").write_text("# nothing yet\n")
-    layers = [word for name in ("a", "b", "empty") for word in ("--config", tmp_path / f"{name}.yaml")]
+    (tmp_path / "bare.yaml").write_text("model:\n  # n_layers: 9\ndata:\n")
+    layers = [word for name in ("a", "b", "empty", "bare") for word in ("--config", tmp_path / f"{name}.yaml")]
     config = parse("--epochs", 9, *layers, "--model.rank", 0.1)
     assert (config.lr, config.epochs) == (2, 2)
     assert (config.model.hidden_channels, config.model.n_layers, config.model.rank) == (6, 3, 0.1)
@@ -62,6 +63,8 @@ def test_the_resolved_config_parses_to_itself(tmp_path):
         ("batch_size: 0", "batch_size must be positive"),
         ("lr: .nan", "lr must be positive"),
         ("time_limit: soon", "time_limit"),
+        ("model: {rank: 8}", "model.rank must be a fraction"),
+        ("model: {n_layers: 1}\nlr: 1\nmodel: {rank: 0.1}", "model a second time, on line 3"),
     ],
 )
 def test_bad_yaml_is_named(text, named, tmp_path):

@@ -70,6 +70,20 @@ def test_another_experiment_is_refused_by_name(change, named, run, monkeypatch):
     assert contents(run) == before
 
 
+def test_a_signal_between_validation_and_the_epoch_s_checkpoint_loses_nothing(run, unbroken, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("FAULT", "signal_after_validation 12")
+        toy_run(run, keep_checkpoints=1)
+    assert checkpoints(run) == ["step_000000006_epoch_000001", "step_000000012_epoch_000001"]
+    toy_run(run)
+    assert rows(run) == rows(unbroken)
+    assert_same_model(run, unbroken)
+
+
+def test_checkpoints_are_as_readable_as_the_rest_of_the_run(unbroken):
+    assert len({path.stat().st_mode for path in contents(unbroken)}) == 1
+
+
 def test_a_finished_run_is_left_alone(unbroken):
     before = contents(unbroken)
     toy_run(unbroken)

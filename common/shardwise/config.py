@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -96,7 +96,10 @@ Config = TypeVar("Config", bound=RunConfig)
 def parse_config(config_type: type[Config], arguments: Sequence[str], description: str | None = None) -> Config:
     """Read `--config` files and flags from left to right; later values win."""
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    set_loader("layers", _load_yaml, exceptions=(yaml.YAMLError,))
+    if "" in arguments:
+        raise ShardwiseError("An argument is empty. Is a shell variable unset?")
+    sections = {field.name for field in fields(config_type) if is_dataclass(field.type)}
+    set_loader("layers", lambda text: _load_yaml(text, sections), exceptions=(yaml.YAMLError,))
     set_dumper("layers", lambda values: yaml.safe_dump(values, sort_keys=False))
     parser = ArgumentParser(
         description=description, usage="%(prog)s [options]", exit_on_error=False, parser_mode="layers"
@@ -111,10 +114,23 @@ def parse_config(config_type: type[Config], arguments: Sequence[str], descriptio
     return config_type(**{key: value for key, value in vars(values).items() if key not in ("config", "local_rank")})
 
 
-def _load_yaml(text: str) -> Any:
-    """A file of comments alone is an empty layer. Flag values come through here too, and have no line break."""
+def _load_yaml(text: str, sections: set[str]) -> Any:
+    """A file or a section with all its lines commented out says nothing. Flag values come through here too."""
     value = get_loader("yaml")(text)
+    if isinstance(value, dict):
+        _refuse_repeated_keys(yaml.compose(text))
+        return {key: item for key, item in value.items() if item is not None or key not in sections}
     return {} if value is None and "\n" in text else value
+
+
+def _refuse_repeated_keys(node: yaml.Node) -> None:
+    """YAML loaders keep the last, so a second `model:` would drop all of the first."""
+    seen = set()
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if key.value in seen:
+            raise ShardwiseError(f"A config file has {key.value} a second time, on line {key.start_mark.line + 1}.")
+        seen.add(key.value)
+        _refuse_repeated_keys(value)
 
 
 def _seconds(duration: str) -> float:

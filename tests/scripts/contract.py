@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from shardwise import Accelerator, warmup_cosine
 from shardwise.collectives import from_each_rank, rank
+from shardwise.run.entry import leave_process_group
 from shardwise.run.stopping import Stop
 
 PROBE = torch.linspace(-1, 1, 12).view(4, 3)
@@ -33,7 +34,7 @@ def forget_accelerator():
     GradientState._reset_state()
 
 
-def train(samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, sampler=False, **options):
+def train(samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, sampler=False, save_to=None, **options):
     """A stock Accelerate script, but for the import."""
     forget_accelerator()
     accelerator = Accelerator(**options)
@@ -61,6 +62,8 @@ def train(samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, sampler=False
                 scheduler.step()
     with torch.no_grad():
         outputs = from_each_rank(model(PROBE))
+    if save_to:
+        accelerator.save_model(model, save_to)
     return {"batches": batches, "rates": rates, "norms": norms, "outputs": outputs}
 
 
@@ -82,6 +85,7 @@ def toy_run(output, precision="no", **settings):
 
 def main(folder):
     results = {name: train(**scenario) for name, scenario in SCENARIOS.items()}
+    results["saved"] = train(save_to=folder / "saved")
     results["gathered"] = gather_values()
     toy_run(folder / "plain")
     toy_run(folder / "early", score_sign=-1, patience=1, epochs=5)
@@ -96,7 +100,7 @@ def main(folder):
         torch.save(results, folder / "results.pt")
     if dist.is_initialized():
         dist.barrier()
-        dist.destroy_process_group()
+        leave_process_group(0)
 
 
 if __name__ == "__main__":

@@ -98,9 +98,11 @@ def groups(model):
 def misbehave(step, rank, loss):
     time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
     kind, *where = os.environ.get("FAULT", "none").split()
+    if kind == "raise_and_block" and where[0] == str(step) and where[1] != str(rank):
+        time.sleep(300)  # as a rank does that waits in NCCL
     if where != [str(step), str(rank)] or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
         return loss
-    if kind == "raise":
+    if kind in ("raise", "raise_and_block"):
         raise KeyError("the toy broke")
     if kind == "die":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -150,6 +152,9 @@ def main(config, **accelerator_options):
                 if accelerator.micro_batch.samples:
                     seen.samples |= {f"{step}/{sample}": torch.tensor([step, sample]) for sample in index.tolist()}
             run.validate(run.evaluate(validation, errors), score="mse", higher_is_better=config.score_sign < 0)
+            if os.environ.get("FAULT") == f"signal_after_validation {run.progress.step}":
+                os.kill(os.getpid(), signal.SIGTERM)
+                run.evaluate(validation, errors)
         run.load_best()
         run.report_test(run.evaluate(validation, errors))
     return accelerator, net

@@ -5,6 +5,7 @@ command line and config file are read here.
 """
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -56,16 +57,29 @@ class Launcher:
         return self.processes[-1] if self.processes else psutil.Process()
 
     def is_gone(self) -> bool:
-        try:
-            return any(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in self.processes)
-        except psutil.NoSuchProcess:
-            return True
+        return any(map(has_ended, self.processes))
+
+    def workers(self) -> list[psutil.Process]:
+        """The ranks on this machine."""
+        workers = []
+        with suppress(psutil.Error):
+            for child in self.processes[0].children():
+                with suppress(psutil.Error):
+                    workers += [child] if "LOCAL_RANK" in child.environ() else []
+        return workers
 
     def died_before_it_was_seen(self) -> bool:
         """Whether init has already adopted this worker, or the inner one of DeepSpeed's two launchers."""
         if self.name == "deepspeed" and len(self.processes) == 1:
             return self.processes[0].ppid() == 1 and os.getsid(self.processes[0].pid) != os.getsid(1)
         return not self.processes and "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() == 1
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def local_rank() -> int:

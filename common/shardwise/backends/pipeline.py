@@ -19,6 +19,8 @@ from shardwise.collectives import from_each_rank
 from shardwise.errors import ShardwiseError
 from shardwise.models.layers import LayerPlan, LayerStack, balance
 
+_PLACEHOLDER_SIZE = 64
+
 
 class Pipeline(ZeRO):
     """Always with ZeRO-1: without it, the engine clips by the first stage's norm alone."""
@@ -61,7 +63,13 @@ class Pipeline(ZeRO):
         self._plugin.deepspeed_config["gradient_accumulation_steps"] = self.accelerator.gradient_accumulation_steps = 1
 
         place = self.placement
+        self._plugin.deepspeed_config["pipeline"]["stages"] = place.stages
         self._stage = Stage(self.module, self._plans[0].input_rows, place.is_last_stage, self.accelerator.autocast)
+        # Stages sum their gradient norms group by group, so one that lacked a group would leave the others waiting.
+        for index, group in enumerate(self.optimizer.param_groups):
+            if self.group_names[index] and not group["params"]:
+                group["params"].append(nn.Parameter(torch.zeros(_PLACEHOLDER_SIZE)))
+                self._stage.register_parameter(f"placeholder{index}", group["params"][0])
         stages = [self._stage if stage == place.stage else nn.Identity() for stage in range(place.stages)]
         with redirect_stdout(StringIO()):
             # Without dynamic_shape, a smaller micro-batch is read into a buffer of the first one's shape.

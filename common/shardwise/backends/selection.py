@@ -92,7 +92,7 @@ def _rejoin_after_restart(on_cpu: bool) -> None:
 
 def _check_alone(launcher: Launcher, sharded: bool) -> None:
     kind = launcher.file_settings.get("distributed_type")
-    if kind in ("FSDP", "DEEPSPEED"):
+    if kind in ("FSDP", "DEEPSPEED", "MULTI_GPU"):
         raise ShardwiseError(
             f"{launcher.config_file} asks for {kind}, but the launcher started one plain process. "
             "Leave --cpu out; to hide the GPUs, set CUDA_VISIBLE_DEVICES to nothing."

@@ -57,6 +57,8 @@ class ZeRO(Backend):
         config["gradient_clipping"] = 0.0  # DeepSpeed's default is 1.0
         config["zero_force_ds_cpu_optimizer"] = False  # or offload replaces any optimizer by Adam
         config["train_micro_batch_size_per_gpu"] = 1  # until the loader is known
+        if self.shards_parameters:  # or accelerator.save_model raises, once training is over
+            config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         config["fp16"] = _LOSS_SCALING | config.get("fp16", {})
         for name in DTYPES:
             config[name] = config.get(name, {}) | {"enabled": name == precision}

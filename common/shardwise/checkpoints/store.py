@@ -1,5 +1,6 @@
 """A run's checkpoints on disk: written whole or not at all, checked before use, removed only when replaced."""
 
+import errno
 import hashlib
 import json
 import logging
@@ -54,6 +55,10 @@ def find_damage(path: Path) -> str | None:
         damage = next((f"{name} has changed" for name in names if _checksum(path / name) != checksums.get(name)), None)
     except FileNotFoundError as error:
         damage = f"{Path(error.filename).name} is missing"
+    except OSError as error:
+        if error.errno != errno.EIO:  # a lack of permission, say, is no fault of the checkpoint
+            raise
+        damage = f"the disk cannot read it ({error})"
     except (ValueError, TypeError, AttributeError):
         damage = f"{CHECKSUMS} is unreadable"
     return next(filter(None, from_each_rank(damage)), None)

@@ -55,6 +55,8 @@ class TensorWriter:
                 save_file(self._waiting, self._next_file)
             except SafetensorError as error:  # how it reports a full disk
                 raise OSError(str(error)) from error
+            # safetensors writes for the owner alone. The folder's mode is what the umask allows.
+            self._next_file.chmod(self._folder.stat().st_mode & 0o666)
             self.files.append(self._next_file)
             self._waiting, self._waiting_bytes = {}, 0
 

@@ -1,8 +1,10 @@
 """A recipe's process, from its flags to its exit status."""
 
+import atexit
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
@@ -15,7 +17,7 @@ from shardwise.backends.launcher import find_launcher, local_rank
 from shardwise.config import Config, parse_config
 from shardwise.errors import ShardwiseError
 from shardwise.run.console import start_logging
-from shardwise.run.stopping import Stop, follow_launcher
+from shardwise.run.stopping import Stop, follow_launcher, follow_other_ranks
 
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
 
@@ -25,9 +27,10 @@ logger = logging.getLogger(__name__)
 def run_recipe(main: Callable[[Config], None], config_type: type[Config]) -> NoReturn:
     """Parse the command line, call `main`, and show any failure once, however many ranks meet it."""
     start_logging(is_main=os.environ.get("RANK", "0") == "0")
-    status = 0
+    status, done = 0, threading.Event()
     try:
         follow_launcher(find_launcher())
+        follow_other_ranks(find_launcher(), done)
         with redirect_stdout(StringIO() if local_rank() else sys.stdout):
             config = parse_config(config_type, sys.argv[1:], sys.modules[main.__module__].__doc__)
         try:
@@ -36,13 +39,21 @@ def run_recipe(main: Callable[[Config], None], config_type: type[Config]) -> NoR
             status = int(stop.code or 0)
         if dist.is_initialized():
             dist.barrier()  # launchers kill the other ranks as soon as one exits non-zero
-            dist.destroy_process_group()
+            done.set()
+            leave_process_group(status)
     except KeyboardInterrupt:
         _exit(130)
     except Exception as error:
         _report_once(error)
         _exit(1)
     sys.exit(status)
+
+
+def leave_process_group(status: int) -> NoReturn:
+    """gloo's threads outlive a group that FSDP or DeepSpeed still holds, and can abort Python as it shuts down."""
+    dist.destroy_process_group()
+    atexit._run_exitfuncs()
+    _exit(status)
 
 
 def _report_once(error: Exception) -> None:

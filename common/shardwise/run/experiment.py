@@ -33,8 +33,14 @@ def _continues(key: str, before: Any, now: Any) -> bool:
     if key == "epochs":
         return now >= before
     if key == "init_from" and before and now:  # not read again, and it lies elsewhere on another machine
-        return Path(before).name == Path(now).name
+        return _last_folders(before) == _last_folders(now)
     return before == now
+
+
+def _last_folders(path: str) -> tuple[str, ...]:
+    """Enough of a path to name a run, down to one of its checkpoints."""
+    parts = tuple(part for part in Path(path).parts if part not in ("checkpoints", "model.safetensors"))
+    return parts[-2:]
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

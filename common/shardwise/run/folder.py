@@ -61,11 +61,13 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any]:
         return _read_json(self.summary) if self.summary.exists() else {}
 
-    def write_records(
-        self, recipe: str, config: dict[str, Any], identity: dict[str, Any], launch: dict[str, Any]
-    ) -> None:
-        write_json(self._record, {"format": FORMAT, "recipe": recipe, "config": config, "identity": identity})
-        write_text(self._config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    def read_about(self) -> dict[str, Any]:
+        """The recipe, its config and what it exported; nothing if this is no run."""
+        return _read_json(self._record) if self._record.exists() else {}
+
+    def write_records(self, about: dict[str, Any], identity: dict[str, Any], launch: dict[str, Any]) -> None:
+        write_json(self._record, {"format": FORMAT, **about, "identity": identity})
+        write_text(self._config, yaml.safe_dump(about["config"], sort_keys=False, allow_unicode=True))
         write_text(self.path / "launch.yaml", yaml.safe_dump(launch, sort_keys=False, allow_unicode=True))
 
     def _take_lock(self) -> None:

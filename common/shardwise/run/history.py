@@ -96,6 +96,15 @@ class History:
         logger.info("Starting from the weights of %s.", source)
 
 
+def describe_weights(source: Path | None) -> dict[str, Any]:
+    """The description that goes with a source of initial weights."""
+    if source is None:
+        return {}
+    if (source / MANIFEST).exists():
+        return RunFolder(source.resolve().parent.parent).read_about()
+    return read_description(source if source.is_file() else source / MODEL_FILE) or RunFolder(source).read_about()
+
+
 def _best_checkpoint(checkpoint: Checkpoint) -> str | None:
     best = Progress.from_dict(checkpoint.manifest["progress"]).best
     return best.checkpoint if best else None

@@ -76,7 +76,8 @@ def cost_line(summary: dict[str, Any]) -> str:
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in metrics.items())
+    pairs = [f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in metrics.items()]
+    return "  ".join(pairs) if len(pairs) <= 6 else "\n".join(pairs)
 
 
 def _git_commit(folder: Path) -> str | None:

@@ -24,11 +24,11 @@ from shardwise.run import report
 from shardwise.run.agreement import Agreement, Votes
 from shardwise.run.console import log_to_file
 from shardwise.run.folder import RunFolder, new_folder_name
-from shardwise.run.history import History
+from shardwise.run.history import History, describe_weights
 from shardwise.run.journal import Journal
 from shardwise.run.pace import Pace
 from shardwise.run.progress import Best, Progress
-from shardwise.run.stopping import EXIT_INTERRUPTED, SignalWatch, Stop
+from shardwise.run.stopping import BEFORE_ABANDONING, EXIT_INTERRUPTED, SignalWatch, Stop
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class Run:
         self._folder = RunFolder(self.folder)
         self._registered: dict[str, Stateful] = {}
         self._agreement = Agreement(accelerator.device)
+        self._new_best: Best | None = None
         self._test_metrics: dict[str, float] = {}
         self._started = self._in_epoch = self._in_batches = False
 
@@ -59,6 +60,10 @@ class Run:
         if self._started or name in self._registered:
             raise ShardwiseError(f"Register {name!r} once, and before run.start().")
         self._registered[name] = owner
+
+    def inherited(self) -> dict[str, Any]:
+        """What was given as `export` with the weights that this run will resume or start from; else nothing."""
+        return on_main_rank(lambda: self._folder.read_about() or describe_weights(self._config.init_from))
 
     def start(self, data: str = "", identity: Mapping[str, Any] = {}, export: Mapping[str, Any] = {}) -> None:
         """Open the run folder and resume from it, once everything has been prepared.
@@ -96,13 +101,12 @@ class Run:
             )
             raise Stop("stopped", 0)
 
-        on_main_rank(
-            lambda: self._folder.write_records(self._recipe, resolved, identity, report.describe_launch(accelerator))
-        )
+        on_main_rank(lambda: self._folder.write_records(about, identity, report.describe_launch(accelerator)))
         log_to_file(self._folder.log)
         self._pace = Pace(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
         self._journal = Journal(self._folder, accelerator, config, self.progress, setup)
         self._signals = SignalWatch()
+        BEFORE_ABANDONING[:] = [self._summarise_failure]
         self._started = True
         self._journal.summarise("running", None, {})
 
@@ -131,8 +135,10 @@ class Run:
             micro_batch, lr = self._accelerator.micro_batch, self._accelerator.backend.optimizer.param_groups[0]["lr"]
             self._clock.enter("forward_backward")
             self._in_batches = True
-            yield batch
-            self._in_batches = False
+            try:
+                yield batch
+            finally:
+                self._in_batches = False
             if micro_batch and micro_batch.closes_batch:
                 self._clock.enter("other")
                 self._close_step(float(lr), micro_batch.batch_samples, len(loader))
@@ -162,8 +168,9 @@ class Run:
     def _close_epoch(self) -> None:
         progress = self.progress
         progress.epochs_done, progress.batches_done, self._in_epoch = progress.epochs_done + 1, 0, False
-        if progress.best is None or progress.best.score is None:
-            progress.best = Best(progress.step, progress.epochs_done, None, {})
+        # Not before now: a checkpoint may name as the best only one that exists, or itself.
+        if self._new_best or progress.best is None or progress.best.score is None:
+            progress.best, self._new_best = self._new_best or Best(progress.step, progress.epochs_done, None, {}), None
         self._save()
 
     # Evaluation
@@ -196,6 +203,8 @@ class Run:
 
     def validate(self, metrics: Mapping[str, float], score: str, higher_is_better: bool = False) -> None:
         """Log the epoch's validation metrics. The one named by `score` picks the best epoch."""
+        if self._in_batches or not self._in_epoch:
+            raise ShardwiseError("Call run.validate inside run.epochs(), after the epoch's batches.")
         self._agreement.settle()
         progress = self.progress
         # Rank 0's numbers decide, so that no rank can come to another conclusion.
@@ -205,7 +214,7 @@ class Run:
             raise self._diverged(progress.step, f"val/{score} is NaN or infinite")
         is_best = progress.best is None or progress.best.score is None or value < progress.best.score
         if is_best:
-            progress.best = Best(progress.step, progress.epochs_done + 1, value, logged)
+            self._new_best = Best(progress.step, progress.epochs_done + 1, value, logged)
         self._journal.validation(progress.step, progress.epochs_done + 1, logged, is_best)
 
     def load_best(self) -> None:
@@ -214,10 +223,12 @@ class Run:
             self._close_epoch()
         self._history.load_best()
 
-    def report_test(self, metrics: Mapping[str, float]) -> None:
+    def report_test(self, metrics: Mapping[str, float], show: bool = True) -> None:
+        """Put test metrics in summary.json, over any earlier ones of the same name."""
         logged = {f"test/{key}": value for key, value in metrics.items()}
         self._test_metrics |= logged
-        logger.info(report.format_metrics(logged))
+        if show:
+            logger.info(report.format_metrics(logged))
 
     # Saving and stopping
 
@@ -252,6 +263,10 @@ class Run:
         kept = f"The last good checkpoint is {self._history.latest}." if self._history.latest else "Nothing was saved."
         return ShardwiseError(f"Training diverged at step {step}: {cause}. {kept}")
 
+    def _summarise_failure(self) -> None:
+        with suppress(OSError):  # a full disk must not hide the first error
+            self._journal.summarise("failed", self._pace.samples_per_second, {})
+
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             if not self._started:
@@ -264,10 +279,10 @@ class Run:
                     error.status if error else "finished", self._pace.samples_per_second, self._test_metrics
                 )
                 return
-            with suppress(OSError):  # a full disk must not hide the first error
-                self._journal.summarise("failed", self._pace.samples_per_second, {})
+            self._summarise_failure()
             if isinstance(error, FloatingPointError):
                 self._agreement.settle()
                 raise self._diverged(self.progress.step + 1, str(error)) from error
         finally:
+            BEFORE_ABANDONING.clear()
             self._folder.release()

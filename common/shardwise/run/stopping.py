@@ -1,18 +1,23 @@
-"""Reasons to stop before the end: signals, a launcher that has died, and the time limit."""
+"""Reasons to stop before the end: signals, and a launcher or a rank that has died."""
 
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 
-from shardwise.backends.launcher import Launcher
+from shardwise.backends.launcher import Launcher, has_ended
 
 EXIT_INTERRUPTED = os.EX_TEMPFAIL
 """75: the run saved a checkpoint and is not finished. The same command carries on."""
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _SECONDS_TO_SAVE_AS_AN_ORPHAN = 600
+_SECONDS_TO_NOTICE_A_DEAD_RANK = 10
+
+BEFORE_ABANDONING: list[Callable[[], None]] = []
+"""Called from another thread, when this rank is about to be ended while it waits for one that has died."""
 
 
 class Stop(SystemExit):
@@ -60,3 +65,25 @@ def follow_launcher(launcher: Launcher) -> None:
 
     if launcher.processes:
         threading.Thread(target=watch, name="follow-launcher", daemon=True).start()
+
+
+def follow_other_ranks(launcher: Launcher, done: threading.Event) -> None:
+    """Exit soon after a rank on this machine has died, unless `done` is set.
+
+    gloo raises then, but NCCL waits. The launcher's SIGTERM only asks for a checkpoint, and DeepSpeed's allows each
+    rank 30 seconds in turn.
+    """
+    workers = launcher.workers() if launcher.processes else []
+
+    def watch() -> None:
+        while not any(map(has_ended, workers)):
+            time.sleep(0.5)
+        if not done.wait(_SECONDS_TO_NOTICE_A_DEAD_RANK):
+            try:
+                for action in BEFORE_ABANDONING:
+                    action()
+            finally:
+                os._exit(1)
+
+    if len(workers) > 1:
+        threading.Thread(target=watch, name="follow-ranks", daemon=True).start()

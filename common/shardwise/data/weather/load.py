@@ -1,6 +1,7 @@
 """From the options to a task, and to training, validation and test samples."""
 
 import json
+from contextlib import suppress
 from typing import Literal
 
 from xxhash import xxh3_64_hexdigest
@@ -36,6 +37,14 @@ class WeatherData:
         return Samples(
             self._encoder, latest_inputs(self._times, self._parts, split, steps, self.task.step_hours), steps
         )
+
+    def longest_forecast(self, split: Literal["train", "validation", "test"], at_most: int) -> int:
+        """The most steps that the split has a sample for."""
+        for steps in range(min(at_most, len(self._parts[split])), 1, -1):
+            with suppress(ShardwiseError):
+                self.samples(split, steps)
+                return steps
+        return 1
 
 
 def load_weather(config: WeatherConfig, task: WeatherTask | None = None) -> WeatherData:

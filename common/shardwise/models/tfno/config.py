@@ -53,7 +53,7 @@ class TFNOConfig:
         factorization = "dense" if self.factorization is None else str(self.factorization).lower()
         self._require("factorization", factorization in ("tucker", "dense"), "tucker or dense")
         self.factorization = factorization
-        self._require("rank", _is_amount(self.rank) and self.rank > 0, "a positive fraction, such as 0.42")
+        self._require("rank", _is_amount(self.rank) and 0 < self.rank <= 1, "a fraction up to 1, such as 0.42")
         self.rank = float(self.rank)  # TensorLy would read an integer as the rank of every axis
 
         self._require(

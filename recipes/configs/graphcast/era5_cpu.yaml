@@ -1,0 +1,10 @@
+# A few months of ERA5 at 2.5 degrees, in minutes on two cores. Give the files with --data.path.
+epochs: 20
+batch_size: 4
+lr: 4e-3
+warmup_steps: 40
+loss: mse  # the published weights give sea-level pressure a tenth
+model:
+  latent_size: 32
+  gnn_msg_steps: 4
+  mesh_size: 4
