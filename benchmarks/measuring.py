@@ -7,12 +7,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import torch
 
+from shardwise.backends.host import peak_memory_bytes
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def accelerate(backend: str, ranks: int) -> list:
@@ -33,6 +38,24 @@ def run(command: list, threads: int | None = None) -> dict | None:
             print(f"failed: {' '.join(words)}\n{result.stderr[-2000:]}", file=sys.stderr)
             return None
         return json.loads(Path(folder, "summary.json").read_text()) | {"wall_seconds": time.time() - started}
+
+
+def time_training(step: Callable[..., None], loader: Iterable, steps: int, output: Path) -> None:
+    """Run a baseline's steps and write its summary.json. The first step is left out, as a recipe leaves it out."""
+    samples = 0
+    for number, batch in enumerate(islice(chain.from_iterable(repeat(loader)), steps)):
+        step(*(tensor.to(DEVICE, non_blocking=True) for tensor in batch))
+        if number in (0, steps - 1):
+            torch.get_device_module(DEVICE).synchronize()
+        if number == 0:
+            started = time.perf_counter()
+        else:
+            samples += len(batch[0])
+    result = {
+        "samples_per_second": samples / (time.perf_counter() - started),
+        "peak_memory_bytes": peak_memory_bytes(DEVICE),
+    }
+    (output / "summary.json").write_text(json.dumps(result))
 
 
 def spread(values: list[float], digits: int = 2) -> str:

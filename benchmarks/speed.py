@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from measuring import gibibytes, print_header, print_row, run, spread
+from weather_sizes import medium_recipe
 
 
 @dataclass
@@ -34,6 +35,12 @@ WORKLOADS = {
     "tfno-small": tfno(modes=16, width=32, batch=32, grid=16, samples=1000, steps=140, target=2.5),
     "tfno-grid64": tfno(modes=16, width=64, batch=16, grid=64, samples=400, steps=16, target=2.5),
     "tfno-large": tfno(modes=64, width=256, batch=10, grid=16, samples=1000, steps=5, target=3),
+    "graphcast": Workload(
+        "GraphCast, grid 37x72, mesh 3, width 128, 8 steps, 186 -> 83 channels, batch 1",
+        1.8,
+        ["benchmarks/stock_graphcast_training.py", "--steps=40"],
+        medium_recipe(batch=1, steps=40),
+    ),
 }
 
 
