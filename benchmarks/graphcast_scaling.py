@@ -19,12 +19,14 @@ from weather_sizes import MEDIUM_MODEL, medium_recipe, noise_file
 
 def pipeline_speed_up(repeats: int) -> None:
     print_header("8 micro-batches, one thread a rank", "1 rank, samples/s", "2 stages, samples/s", "ratio", "target")
-    launches = [[BIN / "deepspeed", "--num_gpus", ranks, *medium_recipe(batch=8, steps=11)] for ranks in (1, 2)]
-    pairs = [
-        [(run(launch, threads=1) or sys.exit(1))["samples_per_second"] for launch in launches] for _ in range(repeats)
-    ]
-    medians = (f"{statistics.median(side):.4g}" for side in zip(*pairs, strict=True))
-    print_row("GraphCast pipeline", *medians, spread([two / one for one, two in pairs]), 1.6)
+    for width, steps in ((128, 11), (512, 4)):  # the speed table's size, and the published models' width
+        recipe = medium_recipe(batch=8, steps=steps, latent_size=width)
+        results = [
+            run([BIN / "deepspeed", "--num_gpus", n, *recipe], threads=1) or sys.exit(1) for n in (1, 2) * repeats
+        ]
+        one, two = ([result["samples_per_second"] for result in results[start::2]] for start in (0, 1))
+        medians = (f"{statistics.median(side):.4g}" for side in (one, two))
+        print_row(f"GraphCast, width {width}", *medians, spread([b / a for a, b in zip(one, two, strict=True)]), 1.6)
 
 
 def peak_tensor_bytes(model: nn.Module, x: torch.Tensor) -> int:

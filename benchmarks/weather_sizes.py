@@ -39,9 +39,9 @@ def noise_file(lat_points: int, times: int) -> Path:
     return cached(f"benchmarks/noise-{lat_points}-{times}.nc", write)
 
 
-def medium_recipe(batch: int, steps: int) -> list:
+def medium_recipe(batch: int, steps: int, **model: int) -> list:
     return [
         *("recipes/graphcast.py", f"--data.path={noise_file(37, 123)}"),
-        *(f"--model.{name}={value}" for name, value in MEDIUM_MODEL.items()),
+        *(f"--model.{name}={value}" for name, value in (MEDIUM_MODEL | model).items()),
         *(f"--batch_size={batch}", "--micro_batch_size=1", f"--stop_at_step={steps}"),
     ]

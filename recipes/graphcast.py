@@ -16,7 +16,7 @@ from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
 
 @dataclass
 class Config(RunConfig):
-    epochs: int = 4
+    epochs: int = 12
     batch_size: int = 8
     lr: float = 5e-4
     clip_norm: float | None = 32.0

@@ -187,6 +187,15 @@ def test_loss_weights_levels_and_variables(load):
     loss.backward()
 
 
+def test_variable_weights_replace_the_published_ones(load):
+    task = load(weather(), variable_weights={"mean_sea_level_pressure": 5}).task
+    prediction = torch.zeros(1, 84, 4)
+    prediction[..., task.target_slices["mean_sea_level_pressure"]] = 2
+    assert task.loss(prediction, torch.zeros(1, 84, 4)).item() == pytest.approx(5 * 4)
+    with pytest.raises(ShardwiseError, match="variable_weights names pressure"):
+        load(weather(), variable_weights={"pressure": 5})
+
+
 def test_batch_arithmetic_never_reads_a_value_on_the_host(load):
     data = load(weather())
     task, (inputs, forcings, targets) = data.task, (part.to("meta") for part in batch_of(data.samples("train", 2)))

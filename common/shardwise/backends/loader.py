@@ -51,7 +51,9 @@ class ShardedLoader:
         announce: Callable[[MicroBatch | None], None],
         whole_batches: bool = False,
     ) -> None:
-        self.dataset = loader.dataset
+        self.dataset: Any = loader.dataset
+        if whole_batches and hasattr(self.dataset, "for_stage"):  # it can leave out what this stage does not use
+            self.dataset = self.dataset.for_stage(placement.is_first_stage, placement.is_last_stage)
         self.batch_size = plan.batch_size
         self.plan = plan
         self._loader, self._place, self._seed, self._device, self._announce = loader, placement, seed, device, announce

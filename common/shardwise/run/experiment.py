@@ -45,7 +45,7 @@ def _last_folders(path: str) -> tuple[str, ...]:
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not prefix:  # a mapping within a section is one setting
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

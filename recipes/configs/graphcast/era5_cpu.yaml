@@ -3,8 +3,10 @@ epochs: 20
 batch_size: 4
 lr: 4e-3
 warmup_steps: 40
-loss: mse  # the published weights give sea-level pressure a tenth
 model:
   latent_size: 32
   gnn_msg_steps: 4
   mesh_size: 4
+data:
+  variable_weights:
+    mean_sea_level_pressure: 5  # the published 0.1 would leave a small model to fit noisier fields

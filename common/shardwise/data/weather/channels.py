@@ -91,4 +91,5 @@ def _area_shares(lat: np.ndarray) -> np.ndarray:
 
 def _level_weights(task: WeatherTask, name: str) -> np.ndarray:
     pressures = np.array(task.levels if name in task.atmospheric_variables else [1.0])
-    return pressures / pressures.sum() * (0.1 if name.startswith(_LIGHTLY_WEIGHTED) else 1.0)
+    published = 0.1 if name.startswith(_LIGHTLY_WEIGHTED) else 1.0
+    return pressures / pressures.sum() * task.variable_weights.get(name, published)

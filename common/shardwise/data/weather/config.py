@@ -27,6 +27,8 @@ class WeatherConfig:
     """First time of the validation part, such as 2018 or 2018-06-01. Unset: a tenth of the times before the test."""
     test_start: str | int | None = None
     """First time of the test part. Unset: the last tenth of the times."""
+    variable_weights: dict[str, float] | None = None
+    """Variables' weights in the weighted loss. Unlisted: 0.1 for surface wind, pressure and precipitation, else 1."""
     workers: int = 0
     """Processes a rank that read samples ahead. With 0, the rank reads them itself."""
     generated_lat_points: int = 37
@@ -46,6 +48,9 @@ class WeatherConfig:
         for name, minimum in {"step_hours": 1, "workers": 0, "generated_lat_points": 5, "generated_steps": 5}.items():
             if (value := getattr(self, name)) < minimum:
                 raise ShardwiseError(f"data.{name} must be at least {minimum}, not {value}.")
+        for name, weight in (self.variable_weights or {}).items():
+            if not 0 <= weight < np.inf:
+                raise ShardwiseError(f"data.variable_weights gives {name} {weight}; it must be zero or positive.")
         starts = []
         for name in ("validation_start", "test_start"):
             if (value := getattr(self, name)) is not None:

@@ -23,12 +23,17 @@ class Encoder:
             for statistic in (task.mean, task.stddev, task.diffs_stddev)
         )
 
-    def sample(self, latest: int, steps: int) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = self.inputs(latest)
-        later_forcings = inputs.new_empty(steps - 1, len(inputs), len(self._task.forcing_variables))
+    def sample(
+        self, latest: int, steps: int, with_inputs: bool = True, with_targets: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A part that is not asked for is empty."""
+        nodes = len(self._task.lat) * len(self._task.lon)
+        later_forcings = torch.empty(steps - 1, nodes, len(self._task.forcing_variables))
         for step in range(2, steps + 1):
             later_forcings[step - 2] = self.forcings(latest, step)
-        return inputs, later_forcings, torch.stack([self.targets(latest, step) for step in range(1, steps + 1)])
+        inputs = self.inputs(latest) if with_inputs else torch.empty(0)
+        targets = [self.targets(latest, step) if with_targets else torch.empty(0) for step in range(1, steps + 1)]
+        return inputs, later_forcings, torch.stack(targets)
 
     def inputs(self, latest: int) -> Tensor:
         fields = self._empty(self._task.in_channels)

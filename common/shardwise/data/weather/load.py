@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 from xxhash import xxh3_64_hexdigest
@@ -64,6 +65,11 @@ def load_weather(config: WeatherConfig, task: WeatherTask | None = None) -> Weat
     for split in parts:  # an empty one is refused before the long pass for the statistics
         latest_inputs(record.times, parts, split, 1, config.step_hours)
     task = task or _fit_task(record, len(parts["train"]), config.step_hours)
+    if unknown := sorted({*(config.variable_weights or ())} - {*task.target_variables}):
+        raise ShardwiseError(
+            f"data.variable_weights names {', '.join(unknown)}, but the targets are {', '.join(task.target_variables)}."
+        )
+    task = replace(task, variable_weights=config.variable_weights or {})
     return WeatherData(record, task.on_grid(record.lat, record.lon), parts)
 
 

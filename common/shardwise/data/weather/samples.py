@@ -15,14 +15,18 @@ class Samples(Dataset[tuple[Tensor, Tensor, Tensor]]):
     They are shaped (nodes, in_channels), (steps - 1, nodes, forcings) and (steps, nodes, out_channels).
     """
 
-    def __init__(self, encoder: Encoder, latest_inputs: np.ndarray, steps: int) -> None:
-        self._encoder, self._latest_inputs, self._steps = encoder, latest_inputs, steps
+    def __init__(self, encoder: Encoder, latest_inputs: np.ndarray, steps: int, **parts: bool) -> None:
+        self._encoder, self._latest_inputs, self._steps, self._parts = encoder, latest_inputs, steps, parts
+
+    def for_stage(self, first: bool, last: bool) -> "Samples":
+        """What a pipeline stage trains on: the first needs no targets, and the last no inputs."""
+        return Samples(self._encoder, self._latest_inputs, self._steps, with_inputs=first, with_targets=last)
 
     def __len__(self) -> int:
         return len(self._latest_inputs)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        return self._encoder.sample(int(self._latest_inputs[index]), self._steps)
+        return self._encoder.sample(int(self._latest_inputs[index]), self._steps, **self._parts)
 
 
 def split_times(times: np.ndarray, config: WeatherConfig) -> dict[str, range]:

@@ -41,6 +41,8 @@ class WeatherTask:
     """The targets' CF attributes, such as `units`."""
     radiation_from_data: bool = False
     """Prefer the data's solar radiation to the computed one, as DeepMind's models do."""
+    variable_weights: dict[str, float] = field(default_factory=dict)
+    """Weights in the loss, in place of DeepMind's."""
     lat: np.ndarray = field(default_factory=lambda: np.empty(0))
     """Empty, as is `lon`, in a task that takes the grid of its data."""
     lon: np.ndarray = field(default_factory=lambda: np.empty(0))
