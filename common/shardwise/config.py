@@ -123,7 +123,7 @@ def _load_yaml(text: str, sections: set[str]) -> Any:
     return {} if value is None and "\n" in text else value
 
 
-def _refuse_repeated_keys(node: yaml.Node) -> None:
+def _refuse_repeated_keys(node: yaml.Node | None) -> None:
     """YAML loaders keep the last, so a second `model:` would drop all of the first."""
     seen = set()
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():

@@ -1,6 +1,6 @@
 # A few months of ERA5 at 2.5 degrees, in minutes on two cores. Give the files with --data.path.
-epochs: 20
-batch_size: 4
+epochs: 24
+batch_size: 2
 lr: 4e-3
 warmup_steps: 40
 model:
