@@ -99,6 +99,11 @@ class ZeRO(Backend):
     def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
         self.engine: Any = model
         super().after_prepare(model, optimizer)
+        if self.shards_parameters and self.accelerator.compiles:
+            # Stage 3 hooks the modules inside a compiled block too, and Dynamo fails on its bookkeeping.
+            for module in self.module.modules():
+                for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                    hooks.update({key: torch.compiler.disable(hook) for key, hook in hooks.items()})
 
     def _is_wrapped(self) -> bool:
         import deepspeed
