@@ -1,0 +1,57 @@
+"""The baseline: the LSTM language model that one would write with stock torch."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from measuring import DEVICE, time_training
+
+WIDTH, LAYERS, WINDOW = 32, 2, 35
+
+
+class StockModel(nn.Module):
+    def __init__(self, words: int) -> None:
+        super().__init__()
+        self.encoder = nn.Embedding(words, WIDTH)
+        self.lstm = nn.LSTM(WIDTH, WIDTH, LAYERS, batch_first=True)
+        self.decoder = nn.Linear(WIDTH, words, bias=False)
+        self.decoder.weight = self.encoder.weight
+        nn.init.uniform_(self.encoder.weight, -0.1, 0.1)
+
+    def forward(self, tokens: Tensor, state: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
+        hidden, (h, c) = self.lstm(self.encoder(tokens), state)
+        return F.log_softmax(self.decoder(hidden.flatten(0, 1)), dim=1), (h.detach(), c.detach())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("streams", "words", "steps"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--output", type=Path, required=True)
+    size = parser.parse_args()
+
+    torch.manual_seed(0)
+    length = size.steps * WINDOW
+    zipf = 1 / torch.arange(1, size.words + 1)
+    text = torch.multinomial(zipf, size.streams * (length + 1), replacement=True).view(size.streams, -1).to(DEVICE)
+    windows = [(text[:, at : at + WINDOW], text[:, at + 1 : at + WINDOW + 1]) for at in range(0, length, WINDOW)]
+    model = StockModel(size.words).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=5, momentum=0.9)
+    state = None
+
+    def step(tokens: Tensor, targets: Tensor) -> None:
+        nonlocal state
+        log_probabilities, state = model(tokens, state)
+        F.nll_loss(log_probabilities, targets.flatten()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    time_training(step, windows, size.steps, size.output)
+
+
+if __name__ == "__main__":
+    main()
