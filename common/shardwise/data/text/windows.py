@@ -1,0 +1,41 @@
+"""A text as parallel streams of windows, for truncated backpropagation through time."""
+
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from shardwise.errors import ShardwiseError
+
+PADDING = -100  # the target that cross_entropy ignores
+
+
+class Windows(TensorDataset):
+    """Samples of int64 (stream number, inputs, targets), in which every token is a target exactly once.
+
+    The text is cut into `streams` contiguous streams whose lengths differ by one at most. Sample `t * streams + s` is
+    window t of stream s, so each batch of `streams` samples in order continues the one before. Past a stream's end
+    the targets are `PADDING` and the inputs 0. `start_token` is the input for the text's first token.
+    """
+
+    weights: Tensor
+    """Each sample's number of real targets."""
+
+    def __init__(self, tokens: Tensor, streams: int, window: int, start_token: int) -> None:
+        if min(len(tokens), streams, window) < 1:
+            raise ShardwiseError(
+                f"Tokens, streams and window must each be at least 1, not {len(tokens)}, {streams} and {window}."
+            )
+        shortest, longer = divmod(len(tokens), streams)
+        lengths = shortest + (torch.arange(streams) < longer)
+        steps = -(-int(lengths[0]) // window)
+        weights = (lengths - window * torch.arange(steps)[:, None]).clamp(0, window)
+        real = (torch.arange(steps * window) < lengths[:, None]).view(streams, steps, window)
+
+        def lay_out(values: Tensor, padding: int) -> Tensor:
+            by_stream = values.new_full(real.shape, padding).masked_scatter_(real, values)
+            return by_stream.transpose(0, 1).reshape(-1, window).long()
+
+        targets = tokens.int()
+        inputs = torch.cat([targets.new_tensor([start_token]), targets[:-1]])
+        super().__init__(torch.arange(streams).repeat(steps), lay_out(inputs, 0), lay_out(targets, PADDING))
+        self.weights = weights.flatten()
