@@ -1,0 +1,1 @@
+"""`shardwise predict`: a module for each kind of run, which works from the run folder alone."""
