@@ -198,7 +198,7 @@ def test_a_failed_download_says_what_to_do_and_nothing_else(monkeypatch, capsys,
     def load_dataset(*names):
         logging.getLogger("huggingface_hub.utils._http").warning("Retrying in 1s")
         print("Downloading: 0%", file=sys.stderr)
-        raise ConnectionError("Couldn't reach the Hub")
+        raise FileNotFoundError("No local folder") from ConnectionError("Couldn't reach the Hub")
 
     monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
     advice = r"reach the Hub.*Salesforce/wikitext.*--data\.path.*--data\.generated_tokens.*tiny\.yaml"
@@ -238,11 +238,11 @@ def test_every_token_is_a_target_once_after_the_token_before_it(count, streams, 
     windows = Windows(torch.arange(count) + 2, streams, window, start_token=1)
     numbers, inputs, targets = windows.tensors
     real = targets != PADDING
-    assert {tensor.dtype for tensor in (*windows.tensors, windows.weights)} == {torch.int64}
+    assert {tensor.dtype for tensor in (*windows.tensors, windows.targets_per_sample)} == {torch.int64}
     assert numbers.tolist() == list(range(streams)) * (len(windows) // streams)
     assert torch.equal(inputs, torch.where(real, targets - 1, 0))
-    assert torch.equal(windows.weights, real.sum(1))
-    assert windows.weights.view(-1, streams).sum(1).all()
+    assert torch.equal(windows.targets_per_sample, real.sum(1))
+    assert windows.targets_per_sample.view(-1, streams).sum(1).all()
 
     rows = [targets[stream::streams].flatten().tolist() for stream in range(streams)]
     texts = [row[: len(row) - row.count(PADDING)] for row in rows]

@@ -32,15 +32,21 @@ def _fetch(folder: Path) -> None:
             tables = datasets.load_dataset(REPOSITORY, SUBSET)
         texts = {split: join_rows(tables[split][:]["text"]) for split in SPLITS}
     except Exception as error:  # datasets, the hub's client and its HTTP library share no base class
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
         raise ShardwiseError(
-            f"Downloading WikiText-2 failed: {cause}. Fetch the three Parquet files at {URL} into one folder, and "
-            "give that as --data.path. To run offline on generated text, give --data.generated_tokens 200000 or "
-            "--config recipes/configs/lstm/tiny.yaml."
+            f"Downloading WikiText-2 failed: {_first_cause(error)}. Fetch the three Parquet files at {URL} into one "
+            "folder, and give that as --data.path. To run offline on generated text, give "
+            "--data.generated_tokens 200000 or --config recipes/configs/lstm/tiny.yaml."
         ) from error
     folder.mkdir()
     for split, text in texts.items():
         (folder / f"{split}.txt").write_text(text, encoding="utf-8")
+
+
+def _first_cause(error: BaseException) -> str:
+    """`datasets` ends by looking for a local folder of the repository's name, and reports that instead."""
+    while not isinstance(error, ConnectionError) and (earlier := error.__cause__ or error.__context__):
+        error = earlier
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
 
 
 @contextmanager
