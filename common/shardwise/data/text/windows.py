@@ -17,8 +17,8 @@ class Windows(TensorDataset):
     the targets are `PADDING` and the inputs 0. `start_token` is the input for the text's first token.
     """
 
-    weights: Tensor
-    """Each sample's number of real targets."""
+    targets_per_sample: Tensor
+    """How many are real. A prepared loader weights losses by this."""
 
     def __init__(self, tokens: Tensor, streams: int, window: int, start_token: int) -> None:
         if min(len(tokens), streams, window) < 1:
@@ -38,4 +38,4 @@ class Windows(TensorDataset):
         targets = tokens.int()
         inputs = torch.cat([targets.new_tensor([start_token]), targets[:-1]])
         super().__init__(torch.arange(streams).repeat(steps), lay_out(inputs, 0), lay_out(targets, PADDING))
-        self.weights = weights.flatten()
+        self.targets_per_sample = weights.flatten()
