@@ -4,45 +4,69 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from shardwise.errors import ShardwiseError
+from shardwise.models.lstm import output
 from shardwise.models.lstm.config import LSTMConfig
-
-PADDING = -100
-
-
-class Recurrence(nn.Module):
-    def __init__(self, config: LSTMConfig) -> None:
-        super().__init__()
-        dropout = config.dropout if config.layers > 1 else 0.0
-        self.lstm = nn.LSTM(config.width, config.width, config.layers, batch_first=True, dropout=dropout)
-
-    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        h, c = state.to(x.dtype).permute(1, 2, 0, 3).contiguous()
-        y, last = self.lstm(x, (h, c))
-        return y, torch.stack(last).detach().permute(2, 0, 1, 3).float().contiguous()
+from shardwise.models.lstm.recurrence import Recurrence
 
 
 class LanguageModel(nn.Module):
+    """Predicts each next word.
+
+    Tokens and targets are int64 [streams, window], and a target of -100 is padding, which counts for nothing.
+    A state is float32 [streams, *state_shape], holding h and c; None stands for zeros. New states are detached.
+    """
+
     _no_split_modules = ("Recurrence",)
 
     def __init__(self, config: LSTMConfig, words: int) -> None:
         super().__init__()
+        if words < 1:
+            raise ShardwiseError(f"A language model needs at least one word, but was given {words}.")
         self.config = config
+        self.words = words
         self.state_shape = (2, config.layers, config.width)
+        # The root module's own, so that FSDP and ZeRO-3 keep it gathered from the lookup to the loss.
         self.embedding = nn.Parameter(torch.empty(words, config.width).uniform_(-0.1, 0.1))
         self.recurrence = Recurrence(config)
 
     def forward(self, tokens: Tensor, state: Tensor | None, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if state is None:
-            state = torch.zeros(len(tokens), *self.state_shape, device=tokens.device)
-        x = F.dropout(F.embedding(tokens, self.embedding), self.config.dropout, self.training)
-        hidden, state = self.recurrence(x, state)
-        logits = F.linear(F.dropout(hidden, self.config.dropout, self.training), self.embedding)
+        """The mean loss over the real targets (0 if none) or, without targets, the logits; and the new state."""
+        self._check(tokens, state, targets)
+        if targets is not None and self._fuses(tokens):
+            embedded, table = output.fused_lookup(tokens, self.embedding)
+            hidden, state = self._encode(embedded, state)
+            return output.fused_loss(hidden.flatten(0, 1), table, targets.flatten()), state
+        hidden, state = self._encode(F.embedding(tokens, self.embedding), state)
         if targets is None:
-            return logits, state
-        total = F.nll_loss(logits.float().log_softmax(-1).flatten(0, 1), targets.flatten(), reduction="sum")
-        return total / (targets != PADDING).sum().clamp(min=1), state
+            return F.linear(hidden, self.embedding), state
+        return output.plain_loss(hidden.flatten(0, 1), self.embedding, targets.flatten()), state
 
     @torch.no_grad()
     def log_likelihoods(self, tokens: Tensor, state: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits, state = self(tokens, state)
-        return -F.cross_entropy(logits.float().transpose(1, 2), targets, reduction="none"), state
+        """Each target's natural log-probability (0 for padding), and the new state. For a model that is not sharded."""
+        self._check(tokens, state, targets)
+        hidden, state = self._encode(F.embedding(tokens, self.embedding), state)
+        score = output.fused_log_probabilities if self._fuses(tokens) else output.plain_log_probabilities
+        return score(hidden.flatten(0, 1), self.embedding, targets.flatten()).view(targets.shape), state
+
+    def _fuses(self, tokens: Tensor) -> bool:
+        return self.config.fused_output and output.is_worth_fusing(tokens.numel(), self.words)
+
+    def _encode(self, embedded: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        if state is None:
+            state = embedded.new_zeros(len(embedded), *self.state_shape)
+        hidden, new_state = self.recurrence(F.dropout(embedded, self.config.dropout, self.training), state)
+        return F.dropout(hidden, self.config.dropout, self.training), new_state
+
+    def _check(self, tokens: Tensor, state: Tensor | None, targets: Tensor | None) -> None:
+        """torch.lstm does not check shapes, and reads past the end of a state that is too small."""
+        if tokens.ndim != 2 or tokens.numel() == 0:
+            raise ShardwiseError(f"Tokens must be [streams, window] and not empty, but are {list(tokens.shape)}.")
+        if targets is not None and targets.shape != tokens.shape:
+            raise ShardwiseError(
+                f"Targets must be {list(tokens.shape)} like the tokens, but are {list(targets.shape)}."
+            )
+        expected = [len(tokens), *self.state_shape]
+        if state is not None and list(state.shape) != expected:
+            raise ShardwiseError(f"The state must be {expected}, but is {list(state.shape)}.")

@@ -1,0 +1,34 @@
+"""torch's LSTM, as a block that the backends can shard, recompute and compile."""
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.models.lstm.config import LSTMConfig
+
+
+class Recurrence(nn.LSTM):
+    """Maps [streams, window, width] and a state of [streams, 2, layers, width] to the same; the state is detached."""
+
+    def __init__(self, config: LSTMConfig) -> None:
+        dropout = config.dropout if config.layers > 1 else 0.0
+        super().__init__(config.width, config.width, config.layers, batch_first=True, dropout=dropout)
+
+    # Compiling would unroll the window, in place of one call to oneDNN or cuDNN.
+    @torch.compiler.disable
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        # nn.LSTM.forward moves weights that were swapped into a new cuDNN buffer, which FSDP would never gather into.
+        weights = [getattr(self, name) for name in self._flat_weights_names]
+        if not x.is_cpu:
+            return self._run(x, state, weights)
+        # Few CPUs have LSTM kernels for low precisions, and oneDNN fails on those that don't.
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        with torch.autocast("cpu", enabled=False):
+            y, state = self._run(x.to(dtype), state, [weight.to(dtype) for weight in weights])
+        return y.to(x.dtype), state
+
+    def _run(self, x: Tensor, state: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+        first = state.to(x.dtype).permute(1, 2, 0, 3).contiguous().unbind()
+        y, h, c = torch.lstm(
+            x, first, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional, True
+        )
+        return y, torch.stack([h.detach().transpose(0, 1), c.detach().transpose(0, 1)], dim=1).float().contiguous()
