@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from shardwise.backends.host import peak_memory_bytes
+from shardwise.run.metrics_log import read_rows
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -37,7 +38,14 @@ def run(command: list, threads: int | None = None) -> dict | None:
         if result.returncode:
             print(f"failed: {' '.join(words)}\n{result.stderr[-2000:]}", file=sys.stderr)
             return None
-        return json.loads(Path(folder, "summary.json").read_text()) | {"wall_seconds": time.time() - started}
+        extras = {"wall_seconds": time.time() - started, "rows": read_rows(Path(folder, "metrics.jsonl"))}
+        return json.loads(Path(folder, "summary.json").read_text()) | extras
+
+
+def run_in_turn(commands: list[list], repeats: int, threads: int | None = None) -> list[list[dict]]:
+    """Each command's summaries. They take turns, so that a change in the machine's speed falls on all alike."""
+    rounds = [[run(command, threads) or sys.exit(1) for command in commands] for _ in range(repeats)]
+    return [list(results) for results in zip(*rounds, strict=True)]
 
 
 def time_training(step: Callable[..., None], loader: Iterable, steps: int, output: Path) -> None:

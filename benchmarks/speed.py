@@ -5,7 +5,8 @@ import statistics
 import sys
 from dataclasses import dataclass
 
-from measuring import gibibytes, print_header, print_row, run, spread
+from measuring import gibibytes, print_header, print_row, run_in_turn, spread
+from sorter_cost import lstm_recipe
 from weather_sizes import medium_recipe
 
 
@@ -35,6 +36,12 @@ WORKLOADS = {
     "tfno-small": tfno(modes=16, width=32, batch=32, grid=16, samples=1000, steps=140, target=2.5),
     "tfno-grid64": tfno(modes=16, width=64, batch=16, grid=64, samples=400, steps=16, target=2.5),
     "tfno-large": tfno(modes=64, width=256, batch=10, grid=16, samples=1000, steps=5, target=3),
+    "lstm": Workload(
+        "LSTM, 8 streams of 35 tokens, 33,278 words",
+        4,
+        ["benchmarks/stock_lstm.py", "--streams=8", "--words=33278", "--steps=80"],
+        lstm_recipe(streams=8, steps=300),
+    ),
     "graphcast": Workload(
         "GraphCast, grid 37x72, mesh 3, width 128, 8 steps, 186 -> 83 channels, batch 1",
         1.8,
@@ -55,18 +62,14 @@ def main() -> None:
         "workload", "baseline, samples/s", "recipe, samples/s", "ratio", "target", "peak GiB, baseline / recipe"
     )
     for workload in map(WORKLOADS.__getitem__, options.only):
-        pairs = [
-            [
-                run([sys.executable, *script], options.threads) or sys.exit(1)
-                for script in (workload.baseline, workload.recipe)
-            ]
-            for _ in range(options.repeats)
-        ]
-        sides = list(zip(*pairs, strict=True))
+        commands = [[sys.executable, *script] for script in (workload.baseline, workload.recipe)]
+        sides = run_in_turn(commands, options.repeats, options.threads)
         print_row(
             workload.title,
             *(f"{statistics.median(result['samples_per_second'] for result in side):.4g}" for side in sides),
-            spread([ours["samples_per_second"] / stock["samples_per_second"] for stock, ours in pairs]),
+            spread(
+                [ours["samples_per_second"] / stock["samples_per_second"] for stock, ours in zip(*sides, strict=True)]
+            ),
             workload.target,
             " / ".join(gibibytes(max(result["peak_memory_bytes"] for result in side)) for side in sides),
         )

@@ -17,6 +17,13 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parent.parent
 TFNO = [ROOT / "recipes/tfno.py", "--config", ROOT / "recipes/configs/tfno/tiny.yaml"]
 GRAPHCAST = [ROOT / "recipes/graphcast.py", "--config", ROOT / "recipes/configs/graphcast/tiny.yaml"]
+LSTM = [ROOT / "recipes/lstm.py", "--config", ROOT / "recipes/configs/lstm/tiny.yaml"]
+# An odd width, accumulation, clipping that bites, and a last batch of one sample, which leaves a rank without any.
+AWKWARD_TFNO = [
+    *TFNO,
+    *("--model.hidden_channels", 7, "--micro_batch_size", 3, "--clip_norm", 0.01, "--warmup_steps", 2),
+    *("--data.generated_train_samples", 37),
+]
 TOY = [ROOT / "tests/scripts/toy.py"]
 BACKENDS = ["single", "ddp", "fsdp", "fsdp_offload", "zero1", "zero2", "zero3", "zero3_offload"]
 BIN = Path(sys.executable).parent
@@ -36,6 +43,11 @@ def launcher(name, ranks=2, *flags):
     config = ROOT / f"accelerate_configs/{name}.yaml" if name in (*BACKENDS, "pipeline") else name
     count = [] if name == "single" else ["--num_processes", ranks]
     return [BIN / "accelerate", "launch", "--config_file", config, *count, "--main_process_port", port, *flags]
+
+
+def as_json(commands):
+    """The argument of scripts/several.py."""
+    return json.dumps([list(map(str, command)) for command in commands])
 
 
 class Job:

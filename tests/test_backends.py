@@ -9,9 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from launching import (
+    AWKWARD_TFNO,
     BACKENDS,
+    LSTM,
     ROOT,
     TOY,
+    as_json,
     assert_same_model,
     checkpoints,
     column,
@@ -28,6 +31,18 @@ sys.path.append(str(ROOT / "tests/scripts"))
 import contract
 import toy
 
+# Large enough for the fused output layer, with an odd width, and with last windows that are short or empty.
+AWKWARD_LSTM = [
+    *LSTM,
+    *("--batch_size", 9, "--sorter_workers", 3, "--micro_batch_size", 3, "--model.width", 7, "--epochs", 2),
+    *("--data.generated_words", 9001, "--data.generated_tokens", 1579, "--decay_epochs", 1),
+]
+RECIPES = {
+    "tfno": AWKWARD_TFNO,
+    "tfno-d-rr": [*AWKWARD_TFNO, "--sorter", "D-RR", "--epochs", 2],
+    "lstm": AWKWARD_LSTM,
+}
+
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
@@ -40,7 +55,11 @@ def launched(tmp_path_factory):
             lines = (ROOT / f"accelerate_configs/{backend}.yaml").read_text().splitlines()
             (folder / "launch.yaml").write_text("\n".join(x for x in lines if not x.startswith("mixed_precision")))
             folders[backend] = None  # a launch that failed is not repeated for each test
-            succeed(*launcher(folder / "launch.yaml", 1 if backend == "single" else 2), contract.__file__, folder)
+            commands = [[*command, "--output", folder / name] for name, command in RECIPES.items()]
+            if backend not in ("single", "ddp"):
+                commands.append([*LSTM, "--sorter", "CD-GraB", "--output", folder / "refused-cd-grab"])
+            start = launcher(folder / "launch.yaml", 1 if backend == "single" else 2)
+            succeed(*start, contract.__file__, folder, as_json(commands))
             folders[backend] = folder
         assert folders[backend], "the launch failed"
         return folders[backend]
@@ -119,6 +138,27 @@ def test_a_run_equals_one_process(folder, launched):
     assert_same_model(folder / "plain", one, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_equals_one_process(launched, backend, name):
+    run, one = launched(backend) / name, launched("single") / name
+    assert losses(run) == pytest.approx(losses(one), rel=1e-4)
+    assert column(run, "lr") == column(one, "lr")
+    assert_same_model(run, one, tolerance=1e-4)
+    result, ranks = summary(run), 1 if backend == "single" else 2
+    assert result["metrics"] == pytest.approx(summary(one)["metrics"], rel=1e-4)
+    assert (result["backend"], result["processes"], len(result["ranks"])) == (backend, ranks, ranks)
+    share = 0.5 if backend.startswith(("fsdp", "zero3")) else 1
+    assert result["local_parameters"] / result["parameters"] == pytest.approx(share, abs=0.05)
+    assert (result["bytes_sent_per_step"] is None) == backend.startswith("zero")
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_sharded_backends_refuse_what_needs_a_rank_s_own_gradient(launched, backend):
+    assert f"own gradient, and {backend} " in (launched(backend) / "refused-cd-grab.txt").read_text()
+    assert not (launched(backend) / "refused-cd-grab").exists()
+
+
 def test_the_best_epoch_is_saved_and_tested_and_training_stops_early(folder):
     run = folder / "early"  # it takes the highest error for the best, so its first epoch wins
     first, second = column(run, "val/mse")
@@ -155,6 +195,12 @@ def test_resuming_mid_epoch_with_dropout_is_bit_exact(folder, precision):
     assert first.manifest["loss_scale"] == second.manifest["loss_scale"]
     assert first.manifest["states"]["seen"].keys() == second.manifest["states"]["seen"].keys()
     assert len(second.manifest["states"]["seen"]) == 3 * 21
+
+
+def test_a_first_step_that_overflows_leaves_no_momentum(folder):
+    checkpoint = Checkpoint.open(folder / "fp16-sgd/checkpoints/step_000000001_epoch_000000")
+    assert checkpoint.manifest["loss_scale"]["scale"] < 2**16
+    assert not any(checkpoint.tensors.read(key).any() for key in checkpoint.tensors.index if "momentum" in key)
 
 
 def test_a_bf16_checkpoint_holds_float32_masters(folder):

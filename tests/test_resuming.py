@@ -14,7 +14,8 @@ from shardwise import ShardwiseError
 from shardwise.checkpoints.store import Checkpoint
 
 sys.path.append(str(ROOT / "tests/scripts"))
-from contract import forget_accelerator, toy_run
+from contract import toy_run
+from several import forget_accelerator
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from launching import (
+    AWKWARD_TFNO,
     BACKENDS,
     ROOT,
     TFNO,
@@ -28,18 +29,11 @@ from shardwise.data.darcy import DarcyConfig, Normalizer, load_darcy
 from shardwise.models.tfno import TFNO as Model
 from shardwise.models.tfno import TFNOConfig, to_neuralop
 
-# An odd width, accumulation, clipping that bites, and a last batch of one sample, which leaves a rank without any.
-AWKWARD = [
-    *TFNO,
-    *("--model.hidden_channels", 7, "--micro_batch_size", 3, "--clip_norm", 0.01, "--warmup_steps", 2),
-    *("--data.generated_train_samples", 37),
-]
-
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     run = tmp_path_factory.mktemp("reference") / "a run"
-    succeed(sys.executable, *AWKWARD, "--output", run)
+    succeed(sys.executable, *AWKWARD_TFNO, "--output", run)
     return run
 
 
@@ -50,17 +44,13 @@ def assert_same_result(run, reference, rel=1e-4):
     assert summary(run)["metrics"] == pytest.approx(summary(reference)["metrics"], rel=rel)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_every_config_gives_one_process_s_result(backend, reference, tmp_path):
-    output = succeed(*launcher(backend), *AWKWARD, "--output", tmp_path, SHARDWISE_CACHE=str(tmp_path / "cache"))
+def test_the_first_command_with_an_empty_cache(reference, tmp_path):
+    command = [*launcher(ROOT / "fsdp.yaml"), *AWKWARD_TFNO, "--output", tmp_path]
+    output = succeed(*command, SHARDWISE_CACHE=str(tmp_path / "cache"))
     assert_same_result(tmp_path, reference)
     assert_same_model(tmp_path, reference, tolerance=1e-4)
-    result, ranks = summary(tmp_path), 1 if backend == "single" else 2
-    assert (result["backend"], result["processes"], len(result["ranks"])) == (backend, ranks, ranks)
-    share = 0.5 if backend.startswith(("fsdp", "zero3")) else 1
-    assert result["local_parameters"] / result["parameters"] == pytest.approx(share, abs=0.05)
-    assert f"{backend}, {ranks} rank(s) on cpu" in output
-    assert output.count("Generating") == 1  # all ranks met an empty cache
+    assert "fsdp, 2 rank(s) on cpu" in output
+    assert output.count("Generating") == 1
     assert "Warning" not in output
 
 
@@ -68,7 +58,7 @@ def test_one_run_through_six_backends(reference, tmp_path):
     legs = [("ddp", 2, 2), ("fsdp", 2, 4), ("zero3", 2, 7), ("single", 1, 9), ("zero2", 3, 12), ("fsdp_offload", 2, 99)]
     for backend, ranks, stop in legs:
         micro_batch = ["--micro_batch_size", 1] if backend == "zero2" else []
-        succeed(*launcher(backend, ranks), *AWKWARD, *micro_batch, "--stop_at_step", stop, "--output", tmp_path)
+        succeed(*launcher(backend, ranks), *AWKWARD_TFNO, *micro_batch, "--stop_at_step", stop, "--output", tmp_path)
         assert summary(tmp_path)["steps"] == min(stop, 15)
         assert summary(tmp_path)["status"] == ("stopped" if stop < 15 else "finished")
     assert_same_result(tmp_path, reference)
@@ -78,7 +68,9 @@ def test_one_run_through_six_backends(reference, tmp_path):
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])
 def test_bf16_with_recomputation_and_compilation(backend, reference, tmp_path):
     flags = ["--mixed_precision", "bf16", "--dynamo_backend", "aot_eager"]
-    output = succeed(*launcher(backend, 2, *flags), *AWKWARD, "--activation_checkpointing=true", "--output", tmp_path)
+    output = succeed(
+        *launcher(backend, 2, *flags), *AWKWARD_TFNO, "--activation_checkpointing=true", "--output", tmp_path
+    )
     assert "bf16, activation checkpointing, compiled" in output
     assert_same_result(tmp_path, reference, rel=0.02)
     assert losses(tmp_path) != pytest.approx(losses(reference), rel=1e-6)
@@ -150,7 +142,7 @@ def test_real_data_are_used_whole(tmp_path):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_config_on_gpus_gives_the_cpu_s_result(backend, reference, tmp_path):
     for stop in (7, 99):
-        command = [*launcher(backend, torch.cuda.device_count()), *AWKWARD, "--stop_at_step", stop]
+        command = [*launcher(backend, torch.cuda.device_count()), *AWKWARD_TFNO, "--stop_at_step", stop]
         succeed(*command, "--output", tmp_path, gpu=True)
     assert summary(tmp_path)["device"] != "cpu"
     assert_same_result(tmp_path, reference)

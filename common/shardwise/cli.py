@@ -1,6 +1,7 @@
 """The `shardwise` command."""
 
 import argparse
+import inspect
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -10,7 +11,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.scaffold import copy_starter_files
 
 # A module with `predict`, by the key that its recipe exports. Not by the recipe's name: users rename their copies.
-_PREDICTORS = {"task": "shardwise.forecast.predict"}
+_PREDICTORS = {"task": "shardwise.forecast.predict", "vocabulary": "shardwise.predict.text"}
 
 
 def main() -> None:
@@ -21,11 +22,17 @@ def main() -> None:
     init.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="default: this folder")
     init.set_defaults(command=_init)
 
-    predict = commands.add_parser("predict", help="forecast with a GraphCast run")
+    predict = commands.add_parser("predict", help="use a run's best model", argument_default=argparse.SUPPRESS)
     predict.add_argument("run", type=_path, metavar="RUN", help="the run folder")
-    predict.add_argument("input", metavar="INPUT", help="weather data: a file, a Zarr store or its URL, or a folder")
-    predict.add_argument("--output", type=_path, required=True, metavar="FILE", help="a .nc file or a .zarr store")
-    predict.add_argument("--steps", type=int, default=1, metavar="N", help="how many steps to forecast; default: 1")
+    predict.add_argument(
+        "input", metavar="INPUT", help="a text; or weather data: a file, a Zarr store or URL, a folder"
+    )
+    predict.add_argument(
+        "--output", type=_path, required=True, metavar="FILE", help="for a text .json or .txt; for weather .nc or .zarr"
+    )
+    predict.add_argument("--steps", type=int, metavar="N", help="words to add (50), or steps to forecast (1)")
+    predict.add_argument("--temperature", type=float, metavar="T", help="of the words added (1); 0 takes the likeliest")
+    predict.add_argument("--seed", type=int, metavar="N", help="of the words added (0)")
     predict.add_argument(
         "--start",
         metavar="TIME",
@@ -66,10 +73,13 @@ def _predict(arguments: argparse.Namespace) -> None:
     module = next((module for key, module in _PREDICTORS.items() if key in description), None)
     if module is None:
         raise ShardwiseError(
-            f"{arguments.run} is a run of the {description['recipe']} recipe, and predict takes GraphCast runs only."
+            f"{arguments.run} is a run of the {description['recipe']} recipe, and predict takes GraphCast and LSTM runs only."
         )
     predict = import_module(module).predict
-    print(predict(arguments.run, arguments.input, arguments.output, steps=arguments.steps, start=arguments.start))
+    options = {key: value for key, value in vars(arguments).items() if key not in ("run", "input", "output", "command")}
+    if unused := sorted(options.keys() - inspect.signature(predict).parameters.keys()):
+        raise ShardwiseError(f"--{unused[0]} does not apply to a run of the {description['recipe']} recipe.")
+    print(predict(arguments.run, arguments.input, arguments.output, **options))
 
 
 def _import_graphcast(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,8 @@
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +31,18 @@ class PhaseClock:
         while len(self._marks) > 1 and (self._device.type == "cpu" or self._marks[1][1].query()):
             (name, start), end = self._marks.popleft(), self._marks[0][1]
             self._seconds[name] += end - start if self._device.type == "cpu" else start.elapsed_time(end) / 1000
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """Enter a phase, and go back to the present one afterwards."""
+        outer = self.phase
+        self.enter(phase)
+        yield
+        self.enter(outer)
+
+    @property
+    def phase(self) -> str:
+        return self._marks[-1][0]
 
     @property
     def seconds(self) -> dict[str, float]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import yaml
 from jsonargparse import (
@@ -39,6 +39,12 @@ class RunConfig:
     """The peak learning rate."""
     clip_norm: float | None = None
     """Clip the gradient's global norm to this; by default nothing is clipped."""
+    sorter: Literal["D-RR", "CD-GraB"] | None = None
+    """Each worker keeps its own data, and orders them at random (D-RR) or by the last epoch's gradients (CD-GraB)."""
+    sorter_workers: int = 4
+    """The sorter's workers. The result depends on their number, and not on the number of ranks."""
+    sorter_unit: Literal["batch", "example"] = "batch"
+    """What the sorter orders: a worker's part of a batch, or single examples, which CD-GraB then runs one by one."""
     patience: int | None = None
     """End training after this many epochs without a better validation score."""
     init_from: Path | None = None
@@ -62,7 +68,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         self.require_positive(
-            *("epochs", "batch_size", "micro_batch_size", "lr", "patience", "stop_at_step"),
+            *("epochs", "batch_size", "micro_batch_size", "lr", "sorter_workers", "patience", "stop_at_step"),
             *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
         )
         self.require_positive("clip_norm", or_zero=True)
@@ -81,8 +87,17 @@ class RunConfig:
             if value is not None and not (0 < value < math.inf or (or_zero and value == 0)):
                 raise ShardwiseError(f"{name} must be {'zero or ' if or_zero else ''}positive, not {value}.")
 
+    def require_fraction(self, *names: str, or_zero: bool = False) -> None:
+        self.require_positive(*names, or_zero=or_zero)
+        for name in names:
+            if getattr(self, name) >= 1:
+                raise ShardwiseError(f"{name} must be below 1, not {getattr(self, name)}.")
+
     def accelerator_arguments(self) -> dict[str, Any]:
-        names = ("seed", "micro_batch_size", "clip_norm", "activation_checkpointing", "deepspeed_config")
+        names = (
+            *("seed", "micro_batch_size", "clip_norm", "activation_checkpointing", "deepspeed_config"),
+            *("sorter", "sorter_workers", "sorter_unit"),
+        )
         return {name: getattr(self, name) for name in names}
 
     def resolved(self) -> dict[str, Any]:

@@ -16,3 +16,7 @@ def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0)
         return (1 + math.cos(math.pi * min(1.0, progress))) / 2
 
     return LambdaLR(optimizer, factor)
+
+
+def step_decay(optimizer: Optimizer, every_steps: int, factor: float) -> LambdaLR:
+    return LambdaLR(optimizer, lambda steps_done: factor ** (steps_done // every_steps))

@@ -1,18 +1,18 @@
 """Many small trainings in one launch. test_backends.py compares what this saves with plain PyTorch."""
 
+import json
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+import several
 import torch
-import torch.distributed as dist
 import toy
-from accelerate.state import AcceleratorState, GradientState
+from several import forget_accelerator
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from shardwise import Accelerator, warmup_cosine
 from shardwise.collectives import from_each_rank, rank
-from shardwise.run.entry import leave_process_group
 from shardwise.run.stopping import Stop
 
 PROBE = torch.linspace(-1, 1, 12).view(4, 3)
@@ -27,11 +27,6 @@ SCENARIOS = {
     "steep": {"scale": 100.0, "lr": 1e-4},
     "distributed_sampler": {"sampler": True},
 }
-
-
-def forget_accelerator():
-    AcceleratorState._reset_state()
-    GradientState._reset_state()
 
 
 def train(samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, sampler=False, save_to=None, **options):
@@ -95,12 +90,13 @@ def main(folder):
         results[precision] = net.hidden_dtype
         for stop in (9, None):
             toy_run(folder / f"{precision}-resumed", precision, dropout=0.3, stop_at_step=stop)
+    toy_run(folder / "fp16-sgd", "fp16", optimizer="sgd", epochs=1, stop_at_step=1)
     toy_run(folder / "handed-over", "bf16", optimizer="sgd", stop_at_step=9)
     if rank() == 0:
         torch.save(results, folder / "results.pt")
-    if dist.is_initialized():
-        dist.barrier()
-        leave_process_group(0)
+    for command in json.loads(sys.argv[2]):
+        several.run(*command)
+    several.finish()
 
 
 if __name__ == "__main__":

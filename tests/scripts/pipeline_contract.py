@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from contract import forget_accelerator
+from several import forget_accelerator
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

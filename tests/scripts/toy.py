@@ -127,7 +127,7 @@ def main(config, **accelerator_options):
         if config.optimizer == "adam":
             optimizer = torch.optim.AdamW(groups(net), config.lr, fused=True)
         else:
-            optimizer = torch.optim.SGD(groups(net), config.lr, momentum=0.9)
+            optimizer = torch.optim.SGD(groups(net), config.lr, momentum=0.9, fused=True)
         train = DataLoader(Points(21, noise=0.1), config.batch_size, shuffle=True, num_workers=config.workers)
         scheduler = warmup_cosine(optimizer, config.epochs * len(train), warmup_steps=2)
         model, optimizer, scheduler, train, validation = accelerator.prepare(

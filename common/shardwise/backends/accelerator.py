@@ -31,6 +31,7 @@ from shardwise.backends.loader import ShardedLoader, loader_batch_size
 from shardwise.backends.placement import Placement
 from shardwise.backends.precision import DTYPES
 from shardwise.backends.selection import check_processes, check_stages, select_backend
+from shardwise.backends.sorting import Sorting
 from shardwise.backends.stepping import PreparedOptimizer, PreparedScheduler
 from shardwise.clock import PhaseClock
 from shardwise.errors import ShardwiseError
@@ -56,6 +57,9 @@ class Accelerator(accelerate.Accelerator):
         deepspeed_config: A DeepSpeed JSON file, for launchers that take none.
         pipeline_stages: Give this, as a number or "auto", if the script uses `build` and `train_step`. The deepspeed
             launcher then runs it as a pipeline by default.
+        sorter: Orders the training loader's samples; see `shardwise.ordering`.
+        sorter_workers: The workers that the sorter shares a batch between, whatever the number of ranks.
+        sorter_unit: What the sorter orders: a worker's part of a batch, or single examples.
         kwargs: Accelerate's own. `gradient_accumulation_steps` multiplies the batch, as it does on one process.
     """
 
@@ -68,6 +72,9 @@ class Accelerator(accelerate.Accelerator):
         activation_checkpointing: bool = False,
         deepspeed_config: Path | None = None,
         pipeline_stages: int | Literal["auto"] | None = None,
+        sorter: Literal["D-RR", "CD-GraB"] | None = None,
+        sorter_workers: int = 4,
+        sorter_unit: Literal["batch", "example"] = "batch",
         **kwargs: Any,
     ) -> None:
         host.tune_allocator()
@@ -85,6 +92,11 @@ class Accelerator(accelerate.Accelerator):
         cpu, can_pipeline = kwargs.pop("cpu", False), pipeline_stages is not None
         self.backend = select_backend(self.launcher, claims, deepspeed_config, cpu, can_pipeline)
         check_stages(self.backend, claims)
+        if sorter == "CD-GraB" and not self.backend.keeps_own_gradients:
+            raise ShardwiseError(
+                f"CD-GraB needs each worker's own gradient, and {self.backend.name} sums them over ranks as they are "
+                "computed. Use ddp.yaml or one process, or --sorter D-RR."
+            )
         precision = claims.value(PRECISION) or "no"
         if precision not in ("no", *DTYPES):
             raise ShardwiseError(f"{claims.source(PRECISION)} is {precision}. It can be no, bf16 or fp16.")
@@ -107,6 +119,7 @@ class Accelerator(accelerate.Accelerator):
         self.recomputes = activation_checkpointing or parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
         self.compiles = self._compile is not None
         self.clock = PhaseClock(self.device)
+        self.sorting = Sorting(sorter, sorter_workers, sorter_unit, self.clock) if sorter else None
         self.loaders: list[ShardedLoader] = []
         self.schedulers: list[LRScheduler] = []
         self.micro_batch: MicroBatch | None = None
@@ -141,11 +154,12 @@ class Accelerator(accelerate.Accelerator):
         batch_size = loader_batch_size(data_loader) * self._batches_per_step
         place = self.backend.placement
         if self.loaders:
-            plan = BatchPlan(batch_size, place.replicas, self.loaders[0].plan.micro_batch_limit)
+            plan = BatchPlan(batch_size, place.replicas, self._micro_batch_limit)
         else:
             if self._batches_per_step > 1:
                 self._claims.add(ACCUMULATION, self._batches_per_step, "Accelerator(gradient_accumulation_steps=...)")
             plan = BatchPlan.agreed(batch_size, place.replicas, self._claims, place.stages)
+            self._micro_batch_limit: int = plan.micro_batch_limit
         seed = gather_object([torch.initial_seed()])[0] if self.seed is None else self.seed
         loader = ShardedLoader(
             data_loader,
@@ -155,6 +169,7 @@ class Accelerator(accelerate.Accelerator):
             device=self.device,
             announce=self._enter_micro_batch,
             whole_batches=self.backend.steps_whole_batches and not self.loaders,
+            sorting=None if self.loaders else self.sorting,
         )
         self.loaders.append(loader)
         return loader
@@ -165,6 +180,8 @@ class Accelerator(accelerate.Accelerator):
         return self._schedulers[-1]
 
     def _prepare_training(self, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, PreparedOptimizer]:
+        if self.sorting and not self.loaders:
+            raise ShardwiseError("With a sorter, prepare the training loader before the model, or together with it.")
         self.backend.before_prepare(self, model, optimizer, self.loaders[0].plan if self.loaders else None)
         if self._compile is not None:
             compile_blocks(model, self._compile)
@@ -173,6 +190,8 @@ class Accelerator(accelerate.Accelerator):
         if self.mixed_precision in DTYPES and self.backend.needs_autocast:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         self.backend.after_prepare(*super().prepare(*self.backend.to_prepare()))
+        if self.sorting:
+            self.sorting.attach(self.backend.model)
         return self.backend.model, PreparedOptimizer(optimizer, self._step, self._zero_grad)
 
     # The step
@@ -180,6 +199,11 @@ class Accelerator(accelerate.Accelerator):
     def _enter_micro_batch(self, micro_batch: MicroBatch | None) -> None:
         self.micro_batch = micro_batch
         self.sync_gradients = micro_batch is None or micro_batch.closes_batch
+
+    @property
+    def samples_in_hand(self) -> int:
+        """How many samples of the current micro-batch count: all, or none if it is a stand-in."""
+        return self.micro_batch.samples if self.micro_batch else 0
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
@@ -201,8 +225,15 @@ class Accelerator(accelerate.Accelerator):
         contribution = loss.detach().float() * share
         self.loss_share = self.loss_share + contribution if self._mid_batch else contribution
         self._mid_batch = True
-        # Every backend averages over ranks, and the shares are meant to be summed.
-        self.backend.backward(loss * (share * self.num_processes), self.sync_gradients, **kwargs)
+        if self.sorting and self.sorting.takes_gradients:
+            if not (self.micro_batch and (unit := self.micro_batch.unit)):
+                raise ShardwiseError("With CD-GraB, call backward only while reading the prepared training loader.")
+            self.backend.backward(loss * unit.share, closes_batch=False, **kwargs)
+            if unit.closes_unit:
+                self.sorting.sorter.collect(unit.step, unit.turn, self.scaler.get_scale() if self.scaler else 1.0)
+        else:
+            # Every backend averages over ranks, and the shares are meant to be summed.
+            self.backend.backward(loss * (share * self.num_processes), self.sync_gradients, **kwargs)
 
     def train_step(self, batch: Any, loss_of: Callable[[Any, Any], Tensor]) -> None:
         """Forward, backward and optimizer step on what the training loader yielded, in a pipeline too.

@@ -40,6 +40,10 @@ class Backend:
 
     name = "single"
     shards_parameters = False
+    keeps_own_gradients = True
+    """Whether a rank can read its own gradient before it is summed with the others'."""
+    counts_bytes = True
+    """Whether all of a step's traffic goes through `shardwise.traffic`."""
     needs_autocast = False
     """Whether Accelerate leaves the forward pass without autocast under mixed precision."""
     steps_whole_batches = False
@@ -84,6 +88,9 @@ class Backend:
         if accelerator.mixed_precision == "fp16" and self.on_cpu and not self.scales_loss_itself:
             # Accelerate ignores fp16 on a CPU and trains in float32.
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+        if isinstance(optimizer, torch.optim.SGD):
+            # Left to skip an overflowing first step itself, fused SGD keeps uninitialised memory as its momentum.
+            optimizer._step_supports_amp_scaling = False
 
     def to_prepare(self) -> tuple[nn.Module, Optimizer]:
         """What Accelerate is to wrap."""

@@ -1,10 +1,21 @@
 """How a global batch is cut into micro-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
 
 from shardwise.backends.claims import ACCUMULATION, BATCH, MICRO_BATCH, MICRO_BATCH_FLAG, Claims, contradiction
+from shardwise.ordering.drr import Step
+
+
+@dataclass(frozen=True)
+class UnitPart:
+    """Where a micro-batch stands among the units whose gradients a sorter takes."""
+
+    step: Step
+    turn: int
+    share: float
+    closes_unit: bool
 
 
 @dataclass(frozen=True)
@@ -15,10 +26,14 @@ class MicroBatch:
     """How many of the indices count: all, or none for a stand-in."""
     batch_samples: int
     closes_batch: bool
+    weight: int
+    """The terms of its mean loss: its samples or, where samples differ in length, their targets."""
+    batch_weight: int
+    unit: UnitPart | None = None
 
     @property
     def share(self) -> float:
-        return self.samples / self.batch_samples
+        return self.weight / max(1, self.batch_weight)
 
 
 @dataclass(frozen=True)
@@ -56,14 +71,15 @@ class BatchPlan:
     def micro_batch_size(self) -> int:
         return ceil(self.batch_size / (self.processes * self.accumulation))
 
-    def cut(self, batch: Sequence[int], rank: int) -> Iterator[MicroBatch]:
+    def cut(self, batch: Sequence[int], rank: int, weigh: Callable[[Sequence[int]], int] = len) -> Iterator[MicroBatch]:
         """One rank's micro-batches. All ranks get the same number, and their sizes differ by one at most."""
-        rounds = self._rounds(len(batch))
+        rounds, total = self._rounds(len(batch)), weigh(batch)
         size, larger = divmod(len(batch), rounds * self.processes)
         for part in range(rank, rounds * self.processes, self.processes):
             start = part * size + min(part, larger)
             indices = batch[start : start + size + (part < larger)]
-            yield MicroBatch(indices or batch[:1], len(indices), len(batch), part // self.processes == rounds - 1)
+            is_last = part // self.processes == rounds - 1
+            yield MicroBatch(indices or batch[:1], len(indices), len(batch), is_last, weigh(indices), total)
 
     def _rounds(self, samples: int) -> int:
         return ceil(samples / (self.processes * self.micro_batch_limit))

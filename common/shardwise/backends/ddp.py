@@ -4,9 +4,14 @@ import os
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from accelerate import DistributedDataParallelKwargs
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwise import traffic
 from shardwise.backends.base import Backend
 
 
@@ -21,6 +26,21 @@ class DDP(Backend):
         handler = DistributedDataParallelKwargs(gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
         # Without cpu=True, Accelerate leaves CPU ranks as independent copies that each think they are alone.
         return {"cpu": self.on_cpu, "kwargs_handlers": [handler]}
+
+    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
+        super().after_prepare(model, optimizer)
+        self.model.register_comm_hook(None, self._average)
+
+    def _average(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """DDP's own reduction, but counted and timed."""
+        if bucket.is_last():  # until now, sending has overlapped the backward pass
+            self.accelerator.clock.enter("communication")
+        work = traffic.all_reduce(bucket.buffer().div_(dist.get_world_size()), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+        with self.accelerator.clock.during("forward_backward"):
+            super().backward(loss, closes_batch, **kwargs)
 
     def _is_wrapped(self) -> bool:
         return isinstance(self.model, DistributedDataParallel)

@@ -28,6 +28,7 @@ class FSDP(Backend):
     """Gradients are reduced after every micro-batch: putting that off would keep them whole on each rank."""
 
     shards_parameters = True
+    keeps_own_gradients = False
     needs_autocast = True
 
     def __init__(self, on_cpu: bool) -> None:
@@ -36,6 +37,7 @@ class FSDP(Backend):
             raise ShardwiseError("Set fsdp_version: 2. FSDP1 resumes with wrong optimizer state and is not supported.")
         self._offload = parse_flag_from_env("FSDP_OFFLOAD_PARAMS")
         self.name = "fsdp_offload" if self._offload else "fsdp"
+        self.counts_bytes = on_cpu
 
     def start(self, precision: str) -> dict[str, Any]:
         if self.on_cpu:
@@ -57,6 +59,8 @@ class FSDP(Backend):
         self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
     ) -> None:
         super().before_prepare(accelerator, model, optimizer, plan)
+        for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+            group["fused"] = False  # DTensor has no rule for that kernel
         # Unlike DDP and ZeRO, FSDP2 keeps whatever each rank happened to initialise.
         for tensor in chain(model.parameters(), model.buffers()):
             on_device = tensor.detach().to(accelerator.device).contiguous()
@@ -67,8 +71,8 @@ class FSDP(Backend):
         super().after_prepare(model, optimizer)
         self._units: list[Any] = [module for module in self.module.modules() if isinstance(module, FSDPModule)]
         for unit in self._units if self.on_cpu and dist.get_world_size() > 1 else ():
-            unit.set_custom_all_gather(gloo.AllGather())
-            unit.set_custom_reduce_scatter(gloo.ReduceScatter())
+            unit.set_custom_all_gather(gloo.AllGather(self.accelerator.clock))
+            unit.set_custom_reduce_scatter(gloo.ReduceScatter(self.accelerator.clock))
 
     def _is_wrapped(self) -> bool:
         return all(isinstance(parameter, DTensor) for parameter in self.parameters.values())

@@ -1,16 +1,28 @@
 """FSDP's two collectives on CPU ranks. gloo's own stage each tensor in copies, which doubles a large one's time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise import traffic
+from shardwise.clock import PhaseClock
+
 
 class _Collective:
+    def __init__(self, clock: PhaseClock) -> None:
+        self._clock = clock
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
+
+    def _exchange(self, group: Any, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        """Both are keyed by rank within the group."""
+        members = dist.get_process_group_ranks(group)
+        with self._clock.during("communication"):
+            traffic.exchange(*({members[peer]: part for peer, part in side.items()} for side in (outgoing, incoming)))
 
 
 class AllGather(_Collective):
@@ -18,7 +30,8 @@ class AllGather(_Collective):
         parts = output_tensor.view(group.size(), -1)
         if parts[group.rank()].data_ptr() != input_tensor.data_ptr():
             parts[group.rank()] = input_tensor
-        _exchange(group, outgoing=[input_tensor] * group.size(), incoming=list(parts))
+        others = _others(group)
+        self._exchange(group, dict.fromkeys(others, input_tensor), {peer: parts[peer] for peer in others})
 
 
 class ReduceScatter(_Collective):
@@ -28,18 +41,14 @@ class ReduceScatter(_Collective):
         if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
             raise NotImplementedError(f"reduce-scatter by {op}")
         parts = input_tensor.view(group.size(), -1)
-        others = [peer for peer in range(group.size()) if peer != group.rank()]
+        others = _others(group)
         buffers = [output_tensor, *(torch.empty_like(output_tensor) for _ in others[1:])]
-        _exchange(group, outgoing=list(parts), incoming=dict(zip(others, buffers, strict=True)))
+        self._exchange(group, {peer: parts[peer] for peer in others}, dict(zip(others, buffers, strict=True)))
         for part in (parts[group.rank()], *buffers[1:]):
             output_tensor += part
         if op == dist.ReduceOp.AVG:
             output_tensor /= group.size()
 
 
-def _exchange(group: Any, outgoing: list[Tensor], incoming: list[Tensor] | dict[int, Tensor]) -> None:
-    """Send every other rank its tensor, and receive one from each. Both are indexed by rank."""
-    others = [peer for peer in range(group.size()) if peer != group.rank()]
-    receipts = [group.recv([incoming[peer]], peer, 0) for peer in others]
-    for work in [group.send([outgoing[peer]], peer, 0) for peer in others] + receipts:
-        work.wait()
+def _others(group: Any) -> list[int]:
+    return [peer for peer in range(group.size()) if peer != group.rank()]

@@ -25,6 +25,7 @@ from torch.utils.data import (
 
 from shardwise.backends.batching import BatchPlan, MicroBatch
 from shardwise.backends.placement import Placement
+from shardwise.backends.sorting import Sorting
 from shardwise.errors import ShardwiseError
 from shardwise.seeding import borrowed_host_generators, derive_seed, seed_host
 
@@ -50,6 +51,7 @@ class ShardedLoader:
         device: torch.device,
         announce: Callable[[MicroBatch | None], None],
         whole_batches: bool = False,
+        sorting: Sorting | None = None,
     ) -> None:
         self.dataset: Any = loader.dataset
         if whole_batches and hasattr(self.dataset, "for_stage"):  # it can leave out what this stage does not use
@@ -64,6 +66,11 @@ class ShardedLoader:
             self.sampler.num_replicas, self.sampler.rank = 1, 0
             self.sampler.num_samples = self.sampler.total_size = len(self.sampler.dataset)
         self._batches = BatchSampler(self.sampler, plan.batch_size, loader.drop_last)
+        targets = getattr(self.dataset, "targets_per_sample", None)
+        self._weights: list[int] | None = None if targets is None else torch.as_tensor(targets).tolist()
+        self._sorting = sorting
+        if sorting:
+            self.plan = sorting.deal(self._lasting_samples(), plan, seed, self._weigh)
         self.set_epoch(0)
 
     def __len__(self) -> int:
@@ -76,9 +83,13 @@ class ShardedLoader:
     def __iter__(self) -> Iterator[Any]:
         epoch, first_batch = self._epoch, self._first_batch
         self.set_epoch(epoch + 1)
-        batches = [list(self.plan.cut(batch, self._place.replica)) for batch in self._order(epoch)[first_batch:]]
+        replica = self._place.replica
+        if self._sorting:
+            batches = self._sorting.batches(epoch, first_batch, self.plan, replica)
+        else:
+            batches = [list(self.plan.cut(batch, replica, self._weigh)) for batch in self._order(epoch)[first_batch:]]
         if not self._place.is_last_stage:  # a replica's samples count once, where its output is
-            batches = [[replace(micro_batch, samples=0) for micro_batch in batch] for batch in batches]
+            batches = [[replace(micro_batch, samples=0, weight=0) for micro_batch in batch] for batch in batches]
         micro_batches = list(chain.from_iterable(batches))
         data = self._on_device(micro_batches, epoch)
         try:
@@ -107,9 +118,22 @@ class ShardedLoader:
             seed_host(seed)
             return list(self._batches)
 
+    def _lasting_samples(self) -> list[int]:
+        """In the first epoch's order, which decides the units."""
+        first, second = (list(chain.from_iterable(self._order(epoch))) for epoch in (0, 1))
+        if self._loader.drop_last or sorted(first) != sorted(second):
+            raise ShardwiseError(
+                "A sorter orders the same samples in every epoch, so its DataLoader can neither drop the last batch "
+                "nor draw samples at random."
+            )
+        return first
+
+    def _weigh(self, indices: Sequence[int]) -> int:
+        return len(indices) if self._weights is None else sum(self._weights[index] for index in indices)
+
     def _fetch(self, micro_batches: list[MicroBatch], epoch: int) -> Iterator[Any]:
         source, indices = self._loader, [micro_batch.indices for micro_batch in micro_batches]
-        if type(self.dataset) is TensorDataset and source.collate_fn is default_collate:
+        if type(self.dataset).__getitem__ is TensorDataset.__getitem__ and source.collate_fn is default_collate:
             return (self._rows(self.dataset, rows) for rows in indices)
         return iter(
             DataLoader(

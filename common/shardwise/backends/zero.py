@@ -40,6 +40,8 @@ def import_deepspeed(on_cpu: bool) -> None:
 class ZeRO(Backend):
     """Drives the engine directly: Accelerate steps it inside `backward`, too early for a script to clip."""
 
+    keeps_own_gradients = False
+    counts_bytes = False
     needs_autocast = True
     scales_loss_itself = True
 

@@ -45,6 +45,8 @@ class TrainingState:
         self._schedulers = {f"shardwise.scheduler{n}": scheduler for n, scheduler in enumerate(accelerator.schedulers)}
         self.random = RandomStreams(accelerator)
         self._objects: dict[str, Stateful] = {**registered, **self._schedulers, "shardwise.random": self.random}
+        if accelerator.sorting:
+            self._objects["shardwise.sorter"] = accelerator.sorting
 
     def write(self, writer: TensorWriter) -> dict[str, Any]:
         write_weights(self._backend, writer)

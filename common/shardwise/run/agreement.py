@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
+from shardwise import traffic
 from shardwise.collectives import ranks
 
 
@@ -46,7 +46,7 @@ class Agreement:
         if loss_share is not None:
             values[0] = loss_share
         wait: Callable[[], object] | None = None
-        if ranks() > 1 and (work := dist.all_reduce(values, async_op=on_cpu)):
+        if ranks() > 1 and (work := traffic.all_reduce(values, async_op=on_cpu)):
             wait = work.wait
         if not on_cpu:
             values = values.to("cpu", non_blocking=True)

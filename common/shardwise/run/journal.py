@@ -12,6 +12,7 @@ from shardwise.run import metrics_log, report
 from shardwise.run.console import ProgressDisplay
 from shardwise.run.curves import plot_curves
 from shardwise.run.folder import RunFolder
+from shardwise.run.pace import Pace
 from shardwise.run.progress import Progress
 
 _SECONDS_BETWEEN_PLOTS = 120
@@ -26,10 +27,10 @@ class Journal:
         self, folder: RunFolder, accelerator: Accelerator, config: RunConfig, progress: Progress, setup: dict[str, Any]
     ) -> None:
         self._folder, self._accelerator, self._config, self._progress = folder, accelerator, config, progress
-        self._setup, self._is_main = setup, accelerator.is_main_process
+        self._setup = setup
         self._plotted_at = time.monotonic()
         self._display: ProgressDisplay | None = None
-        if self._is_main:
+        if accelerator.is_main_process:
             metrics_log.rewind(folder.metrics, progress.step, progress.epochs_done)
             self._display = ProgressDisplay(progress.step, config.epochs * len(accelerator.loaders[0]), config.epochs)
 
@@ -40,7 +41,7 @@ class Journal:
                 metrics_log.append_row(self._folder.metrics, {"step": step, "epoch": epoch, "loss": loss, "lr": lr})
 
     def validation(self, step: int, epoch: int, metrics: dict[str, float], is_best: bool) -> None:
-        if self._is_main:
+        if self._display:
             metrics_log.append_row(self._folder.metrics, {"step": step, "epoch": epoch} | metrics)
             shown = report.format_metrics({key: value for key, value in metrics.items() if key != "val/samples"})
             logger.info("epoch %d/%d  %s%s", epoch, self._config.epochs, shown, "  (best)" if is_best else "")
@@ -49,26 +50,27 @@ class Journal:
 
     def flush(self) -> None:
         """A checkpoint must not reach the disk ahead of the rows that lead up to it."""
-        if self._is_main:
+        if self._display:
             flush_to_disk(self._folder.metrics)
 
-    def summarise(self, status: str, samples_per_second: float | None, metrics: dict[str, float]) -> None:
+    def summarise(self, status: str, pace: Pace, metrics: dict[str, float]) -> None:
         """Write summary.json. A failed run asks the other ranks nothing: they may be gone."""
         measured = report.measure_rank(self._accelerator)
         ranks = [measured] if status == "failed" else from_each_rank(measured)
         if not self._display:
             return
-        best = self._progress.best
+        best, earlier = self._progress.best, self._folder.read_summary()
+        sent = earlier.get("bytes_sent_per_step") if pace.bytes_sent_per_step is None else pace.bytes_sent_per_step
         summary = {
             "status": status,
             **self._setup,
             "epochs": self._config.epochs,
             "steps": self._progress.step,
             "best_epoch": best and best.epoch,
-            "samples_per_second": samples_per_second or self._folder.read_summary().get("samples_per_second"),
+            "samples_per_second": pace.samples_per_second or earlier.get("samples_per_second"),
             "seconds": measured["seconds"],
             "peak_memory_bytes": max(rank["peak_memory_bytes"] for rank in ranks),
-            "bytes_sent_per_step": None,
+            "bytes_sent_per_step": sent if self._accelerator.backend.counts_bytes else None,
             "ranks": ranks,
             "metrics": (best.metrics if best else {}) | metrics,
         }

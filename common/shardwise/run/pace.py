@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shardwise import traffic
 from shardwise.config import RunConfig
 
 _SLOW_STEP_SECONDS = 0.5
@@ -19,13 +20,17 @@ class Pace:
         self._saved_at = self._step_started = time.monotonic()
         self._steps: list[tuple[int, float]] = []  # samples and seconds: of the first step, and of all the others
         self._last_seconds = 0.0
+        self._sent_before_step = 0
+        self.bytes_sent_per_step: int | None = None
+        """In the latest training step, since the first ones of a compressed run are not compressed."""
 
     def start_step(self) -> None:
-        self._step_started = time.monotonic()
+        self._step_started, self._sent_before_step = time.monotonic(), traffic.bytes_sent()
 
     def end_step(self, trained_samples: int = 0) -> None:
         self._last_seconds = time.monotonic() - self._step_started
         if trained_samples:
+            self.bytes_sent_per_step = traffic.bytes_sent() - self._sent_before_step
             samples, seconds = self._steps.pop() if len(self._steps) == 2 else (0, 0.0)
             self._steps.append((samples + trained_samples, seconds + self._last_seconds))
         self.start_step()

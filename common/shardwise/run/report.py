@@ -44,11 +44,12 @@ def opening_lines(accelerator: Accelerator, setup: dict[str, Any], epochs: int, 
         f"{setup['threads']} thread(s) each",
         "precision": ", ".join([setup["precision"], *extras]),
         "batch": f"{loader.plan}; {epochs} epoch(s) of {len(loader)} step(s)",
+        "sorter": accelerator.sorting,
         "parameters": f"{setup['parameters']:,} in all, {setup['local_parameters']:,} on rank 0",
         "data": data,
         "output": output,
     }
-    return [f"{name:<11}{value}" for name, value in fields.items() if value]
+    return [f"{name:<11}{value!s}" for name, value in fields.items() if value]
 
 
 def describe_launch(accelerator: Accelerator) -> dict[str, Any]:
@@ -72,7 +73,8 @@ def measure_rank(accelerator: Accelerator) -> dict[str, Any]:
 def cost_line(summary: dict[str, Any]) -> str:
     phases = ", ".join(f"{phase.replace('_', ' and ')} {spent:.1f} s" for phase, spent in summary["seconds"].items())
     memory = " / ".join(f"{rank['peak_memory_bytes'] / 2**30:.2f}" for rank in summary["ranks"][:8])
-    return f"{summary['samples_per_second'] or 0:,.1f} samples/s; peak memory per rank {memory} GiB\n{phases}"
+    sent = f"; {summary['bytes_sent_per_step']:,} bytes sent a step" if summary["bytes_sent_per_step"] else ""
+    return f"{summary['samples_per_second'] or 0:,.1f} samples/s; peak memory per rank {memory} GiB{sent}\n{phases}"
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

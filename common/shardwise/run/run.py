@@ -108,7 +108,7 @@ class Run:
         self._signals = SignalWatch()
         BEFORE_ABANDONING[:] = [self._summarise_failure]
         self._started = True
-        self._journal.summarise("running", None, {})
+        self._journal.summarise("running", self._pace, {})
 
     # Training
 
@@ -177,7 +177,10 @@ class Run:
 
     @torch.no_grad()
     def evaluate(self, loader: ShardedLoader, measure: Callable[[Any], Mapping[str, torch.Tensor]]) -> dict[str, float]:
-        """The mean over all samples of what `measure` returns as means over a micro-batch, and the `samples` count."""
+        """The mean over all samples of what `measure` returns as means over a micro-batch, and the `samples` count.
+
+        Where the data set has `targets_per_sample`, the means and the count are over targets.
+        """
         model = self._accelerator.backend.model
         was_training = model.training
         model.eval()
@@ -189,9 +192,9 @@ class Run:
         for batch in loader:
             micro_batch, means = self._accelerator.micro_batch, measure(batch)
             assert micro_batch
-            samples += micro_batch.samples
+            samples += micro_batch.weight
             for key, mean in means.items():
-                sums[key] = sums.get(key, 0) + mean.double() * micro_batch.samples
+                sums[key] = sums.get(key, 0) + mean.double() * micro_batch.weight
             if not self._in_batches:  # inside a step, there is no consistent state to save
                 self._pace.end_step()
                 self._stop_if_asked(self._agreement.exchange(self._votes()))
@@ -265,7 +268,7 @@ class Run:
 
     def _summarise_failure(self) -> None:
         with suppress(OSError):  # a full disk must not hide the first error
-            self._journal.summarise("failed", self._pace.samples_per_second, {})
+            self._journal.summarise("failed", self._pace, {})
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
@@ -275,9 +278,7 @@ class Run:
                 if error is None and self._in_epoch:
                     self._close_epoch()
                 self._agreement.settle()
-                self._journal.summarise(
-                    error.status if error else "finished", self._pace.samples_per_second, self._test_metrics
-                )
+                self._journal.summarise(error.status if error else "finished", self._pace, self._test_metrics)
                 return
             self._summarise_failure()
             if isinstance(error, FloatingPointError):

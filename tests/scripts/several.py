@@ -1,0 +1,55 @@
+"""Runs recipes one after another in one launch, since starting ranks takes far longer than a tiny run.
+
+Its argument is a JSON list of commands, each a script and its flags. A refusal is left in the run folder's place.
+"""
+
+import json
+import sys
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from unittest.mock import patch
+
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, GradientState
+
+from shardwise import ShardwiseError
+from shardwise.collectives import rank
+from shardwise.config import parse_config
+from shardwise.run.console import start_logging
+from shardwise.run.entry import leave_process_group
+from shardwise.run.stopping import Stop
+
+
+def forget_accelerator():
+    AcceleratorState._reset_state()
+    GradientState._reset_state()
+
+
+def run(*command):
+    script, *flags = map(str, command)
+    forget_accelerator()
+    with patch.object(sys, "path", [str(Path(script).parent), *sys.path]):
+        recipe = import_module(Path(script).stem)
+    config = parse_config(recipe.Config, flags)
+    try:
+        with patch.object(sys, "argv", [script, *flags]), suppress(Stop):
+            recipe.main(config)
+    except ShardwiseError as error:
+        if not config.output.name.startswith("refused"):
+            raise
+        if rank() == 0:
+            config.output.with_suffix(".txt").write_text(str(error))
+
+
+def finish():
+    if dist.is_initialized():
+        dist.barrier()
+        leave_process_group(0)
+
+
+if __name__ == "__main__":
+    start_logging(is_main=True)
+    for command in json.loads(sys.argv[1]):
+        run(*command)
+    finish()
