@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from shardwise import ShardwiseError
 from shardwise.backends.batching import BatchPlan
+from shardwise.backends.clipping import clip_gradients
 from shardwise.backends.loader import ShardedLoader
 from shardwise.backends.placement import Placement
 from shardwise.checkpoints.encoding import decode, encode
@@ -132,3 +133,12 @@ def test_tensors_arrays_and_counters_come_back_and_other_objects_are_refused():
     assert (tensor.tolist(), array.dtype, list(counter.elements())) == ([1, 1], np.int64, [5, 5])
     with pytest.raises(ShardwiseError, match="cannot hold a PosixPath"):
         encode(Path(), None)
+
+
+def test_the_norm_of_a_large_gradient_is_exact():
+    generator = torch.Generator().manual_seed(0)
+    gradients = [torch.randn(33_278, 32, generator=generator) * 1e-4, torch.zeros(0), torch.ones(3)]
+    gradients[0][:5] = 1
+    exact = torch.cat([gradient.double().flatten() for gradient in gradients]).norm().item()
+    assert clip_gradients(gradients, 0.25, are_shards=False).item() == pytest.approx(exact, rel=1e-6)
+    assert gradients[2][0].item() == pytest.approx(0.25 / exact, rel=1e-6)

@@ -73,7 +73,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     module = next((module for key, module in _PREDICTORS.items() if key in description), None)
     if module is None:
         raise ShardwiseError(
-            f"{arguments.run} is a run of the {description['recipe']} recipe, and predict takes GraphCast and LSTM runs only."
+            f"{arguments.run} is a run of the {description['recipe']} recipe, which predict does not take."
         )
     predict = import_module(module).predict
     options = {key: value for key, value in vars(arguments).items() if key not in ("run", "input", "output", "command")}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.backends.batching import BatchPlan
+from shardwise.backends.clipping import clip_gradients
 from shardwise.backends.loader import WholeBatch
 from shardwise.backends.placement import Placement
 from shardwise.errors import ShardwiseError
@@ -124,7 +125,14 @@ class Backend:
         self.clip_and_measure(list(self.parameters.values()), max_norm, 2)
 
     def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-        return accelerate.Accelerator.clip_grad_norm_(self.accelerator, parameters, max_norm, norm_type)
+        gradients = [self._own_part(p.grad) for p in parameters if p.grad is not None]
+        if norm_type != 2 or not gradients or not gradients[0].is_cpu:
+            return accelerate.Accelerator.clip_grad_norm_(self.accelerator, parameters, max_norm, norm_type)
+        self.accelerator.unscale_gradients()
+        return clip_gradients(gradients, max_norm, self.shards_parameters)
+
+    def _own_part(self, tensor: Tensor) -> Tensor:
+        return tensor
 
     def step(self) -> None:
         self._stock_optimizer.step()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import parse_flag_from_env
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -76,6 +76,9 @@ class FSDP(Backend):
 
     def _is_wrapped(self) -> bool:
         return all(isinstance(parameter, DTensor) for parameter in self.parameters.values())
+
+    def _own_part(self, tensor: Any) -> Tensor:
+        return tensor.to_local()
 
     def local_parameters(self) -> int:
         return sum(slot.view(slot.holder).numel() for slot in self.slots())
