@@ -1,11 +1,14 @@
 """A model's blocks: the units that are sharded, recomputed and compiled."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.backends.launcher import Launcher
@@ -50,4 +53,24 @@ def recompute_blocks(model: nn.Module) -> None:
             "List their class names in its _no_split_modules attribute."
         )
     for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        norms = [module for module in block.modules() if isinstance(module, _NormBase) and module.track_running_stats]
+        options = {"context_fn": partial(_pass_contexts, norms)} if norms else {}
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def _pass_contexts(norms: list[_NormBase]) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """For the first pass, and for the recomputation."""
+    return nullcontext(), _scratch_statistics(norms)
+
+
+@contextmanager
+def _scratch_statistics(norms: list[_NormBase]) -> Iterator[None]:
+    """Running statistics must not count a batch twice. Both passes have to run the same code, so it updates copies."""
+    buffers = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers(recurse=False)]
+    for norm, name, buffer in buffers:
+        norm._buffers[name] = buffer.clone()
+    try:
+        yield
+    finally:  # torch ends a recomputation early, with an exception
+        for norm, name, buffer in buffers:
+            norm._buffers[name] = buffer

@@ -1,0 +1,137 @@
+"""BatchNorm over the samples of all ranks. torch's SyncBatchNorm refuses CPU tensors, and knows no stand-ins."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from shardwise import traffic
+from shardwise.clock import PhaseClock
+
+
+def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: PhaseClock) -> None:
+    """Make every BatchNorm in training mode normalise over all ranks' samples, however many each has.
+
+    `counts()` is false while this rank's batch is a stand-in, which joins the collectives and adds nothing to them.
+    """
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.forward = partial(_forward, layer, counts, clock)
+
+
+def _forward(layer: Any, counts: Callable[[], bool], clock: PhaseClock, x: Tensor) -> Tensor:
+    layer._check_input_dim(x)
+    if layer.training:
+        return _train(layer, counts, clock, x)
+    tensors = (layer.running_mean, layer.running_var, layer.weight, layer.bias)
+    mean, variance, weight, bias = (_widened(tensor, x) for tensor in tensors)
+    return F.batch_norm(x, mean, variance, weight, bias, training=mean is None, eps=layer.eps)
+
+
+def _statistics_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _widened(tensor: Tensor | None, x: Tensor) -> Tensor | None:
+    """FSDP and ZeRO hand over parameters in low precision, and the kernels want all that is not data in one type."""
+    return None if tensor is None else tensor.to(_statistics_dtype(x))
+
+
+@torch.compiler.disable
+def _train(layer: Any, counts: Callable[[], bool], clock: PhaseClock, x: Tensor) -> Tensor:
+    is_counted = counts() and x.numel() > 0
+    with torch.no_grad():
+        count, mean, variance = _global_moments(x, is_counted, clock)
+        if layer.track_running_stats:
+            _track(layer, count, mean, variance)
+    weight = torch.ones_like(mean) if layer.weight is None else _widened(layer.weight, x)
+    return _Normalise.apply(x, weight, _widened(layer.bias, x), count, mean, variance, layer.eps, is_counted, clock)
+
+
+def _global_moments(x: Tensor, is_counted: bool, clock: PhaseClock) -> tuple[Tensor, Tensor, Tensor]:
+    """The number of values in a channel, and each channel's mean and biased variance. Nothing waits for the device."""
+    channels, dtype = x.shape[1], _statistics_dtype(x)
+    # Each rank's variance is about its own mean. Only their combination cancels, and float64 has the digits for that.
+    sums = x.new_zeros(2 * channels + 1, dtype=torch.float64)
+    if is_counted:
+        # The kernel answers in the type of the running statistics, so it gets some to throw away.
+        scratch = x.new_zeros(2, channels, dtype=dtype)
+        mean, variance = (t.double() for t in torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0))
+        sums = torch.cat([mean, variance.addcmul_(mean, mean), mean.new_ones(1)]).mul_(x.numel() // channels)
+    with clock.during("communication"):
+        traffic.all_reduce(sums)
+    count = sums[-1]
+    mean, squares = (sums[:-1] / count.clamp(min=1)).chunk(2)
+    return count.to(dtype), mean.to(dtype), squares.addcmul(mean, mean, value=-1).clamp_(min=0).to(dtype)
+
+
+def _track(layer: Any, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+    has_values = count > 0
+    layer.num_batches_tracked.add_(has_values)
+    momentum = 1 / layer.num_batches_tracked.clamp(min=1).to(mean.dtype) if layer.momentum is None else layer.momentum
+    unbiased = variance * (count / (count - 1).clamp(min=1))
+    # One value says nothing about the variance.
+    for running, value, is_known in ((layer.running_mean, mean, has_values), (layer.running_var, unbiased, count > 1)):
+        running.copy_(running.to(value.dtype).lerp(value, is_known.to(value.dtype) * momentum))
+
+
+class _Normalise(torch.autograd.Function):
+    """Normalises by moments that all ranks share, and differentiates through them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        count: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        eps: float,
+        is_counted: bool,
+        clock: PhaseClock,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, count, mean, variance)
+        ctx.eps, ctx.is_counted, ctx.clock = eps, is_counted, clock
+        if not is_counted:  # scaled by the spread of other samples, it could overflow, and 0 * inf is no zero gradient
+            return torch.zeros_like(x)
+        return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, count, mean, variance = ctx.saved_tensors
+        inverse_std = (variance + ctx.eps).rsqrt_()
+        if ctx.is_counted:
+            grad = _laid_out_like(grad, x)
+            _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+                grad, x, weight, None, None, mean, inverse_std, True, ctx.eps, [False, True, True]
+            )
+        else:
+            grad_weight, grad_bias = torch.zeros_like(mean), torch.zeros_like(mean)
+
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            sums = torch.stack([grad_weight, grad_bias])
+            with ctx.clock.during("communication"):
+                traffic.all_reduce(sums)
+            if ctx.is_counted:
+                # The moments' share is an affine map of the normalised input, which is what the forward kernel computes.
+                scale = weight * inverse_std
+                slope, offset = sums.mul_(scale / -count)
+                grad_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0.0, ctx.eps)[0]
+                grad_x.addcmul_(grad, scale.to(grad.dtype).view(-1, *[1] * (x.ndim - 2)))
+            else:
+                grad_x = torch.zeros_like(x)
+        # The parameters' gradients stay this rank's own: the backend sums them with all the others.
+        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 6
+
+
+def _laid_out_like(grad: Tensor, x: Tensor) -> Tensor:
+    """The CPU kernel is vectorised only for two tensors of one layout."""
+    return grad if grad.stride() == x.stride() else torch.empty_like(x).copy_(grad)
