@@ -1,0 +1,38 @@
+"""What a folder holds, without what operating systems and notebooks leave in it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardwise.errors import ShardwiseError
+
+CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
+
+
+def children(folder: Path) -> list[os.DirEntry[str]]:
+    """In the order of their names."""
+    try:
+        with os.scandir(folder) as entries:
+            wanted = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in CLUTTER]
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    return sorted(wanted, key=lambda entry: entry.name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in children(folder) if entry.is_dir()]
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Files at any depth. Links are followed, unless they lead back to a folder above; broken ones count as files."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in children(folder):
+        if entry.is_dir():
+            yield from walk(folder / entry.name, (*above, real))
+        elif entry.is_file() or entry.is_symlink():
+            yield folder / entry.name
+
+
+def unreadable(path: Path, error: OSError) -> ShardwiseError:
+    return ShardwiseError(f"{path} cannot be read: {error.strerror or error}.")

@@ -1,0 +1,116 @@
+"""Parquet tables of encoded images, as the Hugging Face hub has them."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardwise.data.images.listing import unreadable
+from shardwise.data.images.pixels import Encoded
+from shardwise.data.images.source import SPLIT_BY_NAME, Contents, Part, Source, Split, numbered_classes, unseen_class
+from shardwise.errors import ShardwiseError
+
+IMAGE_COLUMNS = ("img", "image")
+LABEL_COLUMNS = ("label", "labels", "fine_label")
+BLOCK_ROWS = 64
+UNLABELLED = -1  # the hub's mark for a test set whose labels are withheld
+_SHARD = re.compile(r"-[0-9]+-of-([0-9]+)\b")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The images of some files, read a few at a time."""
+
+    files: list[Path]
+
+    def __iter__(self) -> Iterator[Encoded]:
+        for path in self.files:
+            with _opened(path) as table:
+                batches = table.iter_batches(BLOCK_ROWS, columns=[_column(table, IMAGE_COLUMNS, path)])
+                for row, value in enumerate(value for batch in batches for value in batch[0].to_pylist()):
+                    data = value.get("bytes") if isinstance(value, dict) else value
+                    if not isinstance(data, bytes):
+                        raise ShardwiseError(f"{path}#{row} does not hold the bytes of an image file.")
+                    yield Encoded(f"{path}#{row}", data)
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def split_of(path: Path, root: Path) -> Split | None:
+    """By the file's name, as in train-00000-of-00001.parquet, or else by its folder's, as in train/0000.parquet."""
+    words = re.split(r"[-_. /]", path.relative_to(root).as_posix().lower())
+    return next((SPLIT_BY_NAME[word] for word in reversed(words) if word in SPLIT_BY_NAME), None)
+
+
+def parquet_source(files: dict[Split, list[Path]]) -> Source:
+    for split, paths in files.items():
+        if others := [path for path in paths if path.parent != paths[0].parent]:
+            raise ShardwiseError(f"{paths[0]} and {others[0]} are two {split} tables: give the folder of one of them.")
+        if (shard := _SHARD.search(paths[0].name)) and len(paths) != int(shard[1]):
+            raise ShardwiseError(f"{paths[0].parent} holds {len(paths)} of the {int(shard[1])} {split} Parquet files.")
+    return Source([path for paths in files.values() for path in paths], lambda: _read(files))
+
+
+def _read(files: dict[Split, list[Path]]) -> Contents:
+    first = files["train"][0]
+    values = {split: [label for path in paths for label in _labels(path)] for split, paths in files.items()}
+    values = {split: labels for split, labels in values.items() if split == "train" or set(labels) != {UNLABELLED}}
+    classes = _class_names(first) or sorted({label for label in values["train"] if isinstance(label, str)})
+    numbers = {name: number for number, name in enumerate(classes)}
+    parts = {}
+    for split, labels in values.items():
+        origin = files[split][0]
+        if unseen := [label for label in labels if isinstance(label, str) and label not in numbers]:
+            raise unseen_class(origin, unseen[0], first)
+        numbered = [numbers[label] if isinstance(label, str) else label for label in labels]
+        parts[split] = Part(Rows(files[split]), np.array(numbered).astype(np.int64), origin)
+    return Contents(classes or numbered_classes(parts["train"]), parts)
+
+
+def _labels(path: Path) -> list[int | str]:
+    """Names wherever the file has them, since two files may number the same classes differently."""
+    with _opened(path) as table:
+        _column(table, IMAGE_COLUMNS, path)
+        labels = table.read([_column(table, LABEL_COLUMNS, path)])[0].to_pylist()
+    for row, label in enumerate(labels):
+        if not isinstance(label, int | str):
+            raise ShardwiseError(f"{path}#{row} has the label {label!r}: it must be a whole number or a name.")
+    names: dict[int | str, str] = dict(enumerate(_class_names(path)))
+    return [names.get(label, label) for label in labels]
+
+
+def _class_names(path: Path) -> list[str]:
+    with _opened(path) as table:
+        column, metadata = _column(table, LABEL_COLUMNS, path), table.schema_arrow.metadata
+    try:
+        return [str(name) for name in json.loads(metadata[b"huggingface"])["info"]["features"][column]["names"]]
+    except (KeyError, TypeError, ValueError):
+        return []
+
+
+def _column(table: Any, names: tuple[str, ...], path: Path) -> str:
+    present = table.schema_arrow.names
+    if found := [name for name in names if name in present]:
+        return found[0]
+    raise ShardwiseError(f"{path} needs a column named {' or '.join(names)}; its columns are {present}.")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with path.open("rb") as file:
+            yield ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # or it reads a row group at once
+    except pa.ArrowException as error:
+        raise ShardwiseError(f"{path} is truncated, damaged or not a Parquet file.") from error
+    except OSError as error:
+        raise unreadable(path, error) from error

@@ -1,0 +1,78 @@
+"""What the readers of every layout deliver."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from shardwise.data.images.pixels import Encoded
+from shardwise.errors import ShardwiseError
+
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+SPLIT_BY_NAME: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "dev": "validation",
+    "test": "test",
+    "testing": "test",
+}
+MAX_CLASSES = 100_000
+MAX_ARRAY_BYTES = 4 << 30  # of an IDX file or a CIFAR batch, which is read whole
+
+
+@dataclass(frozen=True)
+class Part:
+    """One split, as the user's files have it."""
+
+    images: np.ndarray | Iterable[Encoded]
+    """uint8 [N,C,H,W], or images yet to be decoded, which can be gone through more than once."""
+    labels: np.ndarray
+    origin: Path
+    """What a message about this part names."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    classes: list[str]
+    parts: dict[Split, Part]
+    """Always has "train"."""
+
+    def __post_init__(self) -> None:
+        train = self.parts["train"]
+        for part in self.parts.values():
+            if not len(part.labels):
+                raise ShardwiseError(f"{part.origin} holds no images.")
+            if (wrong := part.labels[(part.labels < 0) | (part.labels >= len(self.classes))]).size:
+                raise ShardwiseError(f"{part.origin} has the label {wrong[0]}, which is not one of the classes.")
+            if (unseen := np.setdiff1d(part.labels, train.labels)).size:
+                raise unseen_class(part.origin, self.classes[unseen[0]], train.origin)
+        if not 2 <= len(self.classes) <= MAX_CLASSES:
+            raise ShardwiseError(f"{train.origin} needs from 2 to {MAX_CLASSES:,} classes, not {len(self.classes):,}.")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files that have been found, but need not be read if the cache has their pixels."""
+
+    files: list[Path]
+    read: Callable[[], Contents]
+    can_stream: bool = False
+    """Each image is a file of its own."""
+
+
+def numbered_classes(train: Part) -> list[str]:
+    """Names for labels that have none."""
+    largest = int(train.labels.max(initial=0))
+    if largest >= MAX_CLASSES:
+        raise ShardwiseError(f"{train.origin} has the label {largest:,}: number the classes from 0, or name them.")
+    return [str(label) for label in range(largest + 1)]
+
+
+def unseen_class(origin: Path, name: str, train: Path) -> ShardwiseError:
+    return ShardwiseError(f"{origin} has images of the class {name!r}, but {train} has none to learn it from.")
