@@ -24,18 +24,22 @@ AWKWARD_TFNO = [
     *("--model.hidden_channels", 7, "--micro_batch_size", 3, "--clip_norm", 0.01, "--warmup_steps", 2),
     *("--data.generated_train_samples", 37),
 ]
+MNIST = [ROOT / "recipes/mnist.py", "--config", ROOT / "recipes/configs/mnist/tiny.yaml"]
+RESNET = [ROOT / "recipes/resnet.py", "--config", ROOT / "recipes/configs/resnet/tiny.yaml"]
 TOY = [ROOT / "tests/scripts/toy.py"]
 BACKENDS = ["single", "ddp", "fsdp", "fsdp_offload", "zero1", "zero2", "zero3", "zero3_offload"]
 BIN = Path(sys.executable).parent
 
 
 def launcher(name, ranks=2, *flags):
-    """The start of a command: for python, torchrun, deepspeed, a shipped backend, or the path of a launcher config."""
+    """The start of a command: for python, mpirun, torchrun, deepspeed, a shipped backend, or the path of a launcher config."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     if name == "python":
         return [sys.executable]
+    if name == "mpirun":
+        return ["mpirun", "-n", ranks, sys.executable]
     if name == "torchrun":
         return [BIN / "torchrun", "--nproc_per_node", ranks, "--master_port", port, *flags]
     if name == "deepspeed":

@@ -12,6 +12,8 @@ from launching import (
     AWKWARD_TFNO,
     BACKENDS,
     LSTM,
+    MNIST,
+    RESNET,
     ROOT,
     TOY,
     as_json,
@@ -41,6 +43,9 @@ RECIPES = {
     "tfno": AWKWARD_TFNO,
     "tfno-d-rr": [*AWKWARD_TFNO, "--sorter", "D-RR", "--epochs", 2],
     "lstm": AWKWARD_LSTM,
+    # The last batch has one image, so BatchNorm meets a rank without any.
+    "mnist": [*MNIST, "--epochs", 2, "--batch_size", 19, "--data.generated_train_samples", 81],
+    "resnet": [*RESNET, "--epochs", 2, "--batch_size", 19, "--data.generated_train_samples", 81],
 }
 
 
@@ -58,6 +63,8 @@ def launched(tmp_path_factory):
             commands = [[*command, "--output", folder / name] for name, command in RECIPES.items()]
             if backend not in ("single", "ddp"):
                 commands.append([*LSTM, "--sorter", "CD-GraB", "--output", folder / "refused-cd-grab"])
+            if backend != "ddp":
+                commands.append([*MNIST, "--compression", "fp16", "--output", folder / "refused-compression"])
             start = launcher(folder / "launch.yaml", 1 if backend == "single" else 2)
             succeed(*start, contract.__file__, folder, as_json(commands))
             folders[backend] = folder
@@ -157,6 +164,11 @@ def test_a_recipe_equals_one_process(launched, backend, name):
 def test_sharded_backends_refuse_what_needs_a_rank_s_own_gradient(launched, backend):
     assert f"own gradient, and {backend} " in (launched(backend) / "refused-cd-grab.txt").read_text()
     assert not (launched(backend) / "refused-cd-grab").exists()
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "ddp"])
+def test_only_ddp_compresses(launched, backend):
+    assert "--compression fp16 needs DDP" in (launched(backend) / "refused-compression.txt").read_text()
 
 
 def test_the_best_epoch_is_saved_and_tested_and_training_stops_early(folder):

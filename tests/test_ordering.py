@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from launching import LSTM, ROOT, TFNO, as_json, checkpoints, column, launcher, losses, steps, succeed, summary
+from launching import LSTM, MNIST, ROOT, TFNO, as_json, checkpoints, column, launcher, losses, steps, succeed, summary
 from shardwise import Accelerator, ShardwiseError
 from shardwise.checkpoints.registered import StoredState
 from shardwise.checkpoints.store import Checkpoint
@@ -24,6 +24,7 @@ from plain_sorting import CASES, EPOCHS, loss_of, problem, train
 GRAB = [*LSTM, "--sorter", "CD-GraB", "--sorter_workers", 4]
 RECIPES = {
     "lstm": GRAB,
+    "mnist": [*MNIST, "--sorter", "CD-GraB", "--epochs", 2, "--data.generated_train_samples", 210],
     "tfno": [*TFNO, "--sorter", "CD-GraB", "--epochs", 2, "--micro_batch_size", 1],
     "tfno-examples": [*TFNO, "--sorter", "CD-GraB", "--epochs", 2, "--sorter_unit", "example"],
 }

@@ -10,9 +10,18 @@ if TYPE_CHECKING:
     from shardwise.config import RunConfig
     from shardwise.run.entry import run_recipe
     from shardwise.run.run import Run
-    from shardwise.schedules import step_decay, warmup_cosine
+    from shardwise.schedules import one_cycle, step_decay, warmup_cosine
 
-__all__ = ["Accelerator", "Run", "RunConfig", "ShardwiseError", "run_recipe", "step_decay", "warmup_cosine"]
+__all__ = [
+    "Accelerator",
+    "Run",
+    "RunConfig",
+    "ShardwiseError",
+    "one_cycle",
+    "run_recipe",
+    "step_decay",
+    "warmup_cosine",
+]
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
@@ -20,6 +29,7 @@ _HOMES = {
     "Run": "run.run",
     "RunConfig": "config",
     "run_recipe": "run.entry",
+    "one_cycle": "schedules",
     "step_decay": "schedules",
     "warmup_cosine": "schedules",
 }

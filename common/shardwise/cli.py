@@ -11,7 +11,11 @@ from shardwise.errors import ShardwiseError
 from shardwise.scaffold import copy_starter_files
 
 # A module with `predict`, by the key that its recipe exports. Not by the recipe's name: users rename their copies.
-_PREDICTORS = {"task": "shardwise.forecast.predict", "vocabulary": "shardwise.predict.text"}
+_PREDICTORS = {
+    "task": "shardwise.forecast.predict",
+    "vocabulary": "shardwise.predict.text",
+    "classifier": "shardwise.predict.images",
+}
 
 
 def main() -> None:

@@ -51,6 +51,16 @@ class RunConfig:
     """Start from the weights of another run: its folder, one of its checkpoints, or a safetensors file."""
     activation_checkpointing: bool = False
     """Recompute each block's activations in the backward pass, to save memory."""
+    mixed_precision: Literal["bf16", "fp16"] | None = None
+    """Compute in this precision. Unset: what the launcher's config says, or else float32."""
+    compression: Literal["none", "fp16", "bf16", "powersgd", "powersgd_fp16", "batched_powersgd_fp16"] = "none"
+    """How DDP compresses the gradients that it sends. All but none change the result a little."""
+    powersgd_rank: int = 2
+    """The rank of PowerSGD's factors."""
+    powersgd_start_step: int = 5
+    """The first step that PowerSGD compresses."""
+    communication: Literal["gloo", "nccl", "xccl"] | None = None
+    """The library of the collectives. Unset: the one for the device."""
     deepspeed_config: Path | None = None
     """A DeepSpeed JSON file, for the deepspeed and torchrun launchers."""
     stop_at_step: int | None = None
@@ -70,6 +80,7 @@ class RunConfig:
         self.require_positive(
             *("epochs", "batch_size", "micro_batch_size", "lr", "sorter_workers", "patience", "stop_at_step"),
             *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+            *("powersgd_rank", "powersgd_start_step"),
         )
         self.require_positive("clip_norm", or_zero=True)
         if not 0 <= self.seed < 2**32:
@@ -96,9 +107,10 @@ class RunConfig:
     def accelerator_arguments(self) -> dict[str, Any]:
         names = (
             *("seed", "micro_batch_size", "clip_norm", "activation_checkpointing", "deepspeed_config"),
-            *("sorter", "sorter_workers", "sorter_unit"),
+            *("sorter", "sorter_workers", "sorter_unit", "mixed_precision", "communication"),
+            *("compression", "powersgd_rank", "powersgd_start_step"),
         )
-        return {name: getattr(self, name) for name in names}
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def resolved(self) -> dict[str, Any]:
         """Plain values that reproduce the run from any working folder, into a new run folder."""

@@ -20,3 +20,11 @@ def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0)
 
 def step_decay(optimizer: Optimizer, every_steps: int, factor: float) -> LambdaLR:
     return LambdaLR(optimizer, lambda steps_done: factor ** (steps_done // every_steps))
+
+
+def one_cycle(optimizer: Optimizer, total_steps: int, rising_share: float) -> LambdaLR:
+    """Rise linearly from the first step, then fall linearly to reach zero as the run ends."""
+    peak = max(1, round(rising_share * total_steps))
+    return LambdaLR(
+        optimizer, lambda done: min((done + 1) / peak, max(0, total_steps - done) / (total_steps - peak + 1))
+    )

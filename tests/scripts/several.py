@@ -49,7 +49,7 @@ def finish():
 
 
 if __name__ == "__main__":
-    start_logging(is_main=True)
+    start_logging(is_main=lambda: True)
     for command in json.loads(sys.argv[1]):
         run(*command)
     finish()

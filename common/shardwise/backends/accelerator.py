@@ -24,13 +24,15 @@ from torch.utils.data import DataLoader
 
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
+from shardwise.backends.batchnorm import synchronise_batchnorm
 from shardwise.backends.blocks import compile_blocks, compile_options, recompute_blocks
 from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, STAGES, Claims
 from shardwise.backends.launcher import find_launcher
 from shardwise.backends.loader import ShardedLoader, loader_batch_size
 from shardwise.backends.placement import Placement
 from shardwise.backends.precision import DTYPES
-from shardwise.backends.selection import check_processes, check_stages, select_backend
+from shardwise.backends.reducing import make_reducer
+from shardwise.backends.selection import check_gradient_options, check_processes, check_stages, select_backend
 from shardwise.backends.sorting import Sorting
 from shardwise.backends.stepping import PreparedOptimizer, PreparedScheduler
 from shardwise.clock import PhaseClock
@@ -60,6 +62,11 @@ class Accelerator(accelerate.Accelerator):
         sorter: Orders the training loader's samples; see `shardwise.ordering`.
         sorter_workers: The workers that the sorter shares a batch between, whatever the number of ranks.
         sorter_unit: What the sorter orders: a worker's part of a batch, or single examples.
+        compression: How DDP compresses the gradients that it sends.
+        powersgd_rank: The rank of PowerSGD's factors.
+        powersgd_start_step: The first step that PowerSGD compresses, counted from 1.
+        sync_batchnorm: Have BatchNorm normalise over the samples of all ranks.
+        communication: The library of the collectives. By default it follows the device.
         kwargs: Accelerate's own. `gradient_accumulation_steps` multiplies the batch, as it does on one process.
     """
 
@@ -75,6 +82,11 @@ class Accelerator(accelerate.Accelerator):
         sorter: Literal["D-RR", "CD-GraB"] | None = None,
         sorter_workers: int = 4,
         sorter_unit: Literal["batch", "example"] = "batch",
+        compression: str = "none",
+        powersgd_rank: int = 2,
+        powersgd_start_step: int = 5,
+        sync_batchnorm: bool = True,
+        communication: Literal["gloo", "nccl", "xccl"] | None = None,
         **kwargs: Any,
     ) -> None:
         host.tune_allocator()
@@ -82,7 +94,7 @@ class Accelerator(accelerate.Accelerator):
         self._claims = claims = Claims()
         claims.add(MICRO_BATCH, micro_batch_size, MICRO_BATCH_FLAG)
         claims.add(CLIPPING, clip_norm or 0, "--clip_norm")
-        claims.add(PRECISION, kwargs.get("mixed_precision"), "Accelerator(mixed_precision=...)")
+        claims.add(PRECISION, kwargs.get("mixed_precision"), "the script's mixed_precision")
         for key, setting in _LAUNCHER_SETTINGS.items():
             if stated := self.launcher.stated(key):
                 claims.add(setting, "no" if stated[0] is False else stated[0], stated[1])  # YAML reads a bare no so
@@ -90,13 +102,10 @@ class Accelerator(accelerate.Accelerator):
             claims.add(PRECISION, os.environ["ACCELERATE_MIXED_PRECISION"], "ACCELERATE_MIXED_PRECISION")
         claims.add(STAGES, pipeline_stages, "--pipeline_stages")
         cpu, can_pipeline = kwargs.pop("cpu", False), pipeline_stages is not None
-        self.backend = select_backend(self.launcher, claims, deepspeed_config, cpu, can_pipeline)
+        self.backend = select_backend(self.launcher, claims, deepspeed_config, cpu, can_pipeline, communication)
         check_stages(self.backend, claims)
-        if sorter == "CD-GraB" and not self.backend.keeps_own_gradients:
-            raise ShardwiseError(
-                f"CD-GraB needs each worker's own gradient, and {self.backend.name} sums them over ranks as they are "
-                "computed. Use ddp.yaml or one process, or --sorter D-RR."
-            )
+        check_gradient_options(self.backend, sorter, compression, communication)
+        self.backend.reducer = make_reducer(compression, powersgd_rank, powersgd_start_step, seed or 0)
         precision = claims.value(PRECISION) or "no"
         if precision not in ("no", *DTYPES):
             raise ShardwiseError(f"{claims.source(PRECISION)} is {precision}. It can be no, bf16 or fp16.")
@@ -120,6 +129,8 @@ class Accelerator(accelerate.Accelerator):
         self.compiles = self._compile is not None
         self.clock = PhaseClock(self.device)
         self.sorting = Sorting(sorter, sorter_workers, sorter_unit, self.clock) if sorter else None
+        # CD-GraB needs each unit's own gradient, so there a unit is normalised alone, on whichever rank.
+        self._syncs_batchnorm = sync_batchnorm and sorter != "CD-GraB"
         self.loaders: list[ShardedLoader] = []
         self.schedulers: list[LRScheduler] = []
         self.micro_batch: MicroBatch | None = None
@@ -183,6 +194,8 @@ class Accelerator(accelerate.Accelerator):
         if self.sorting and not self.loaders:
             raise ShardwiseError("With a sorter, prepare the training loader before the model, or together with it.")
         self.backend.before_prepare(self, model, optimizer, self.loaders[0].plan if self.loaders else None)
+        if self._syncs_batchnorm and self.num_processes > 1 and not self.backend.steps_whole_batches:
+            synchronise_batchnorm(model, lambda: self.micro_batch is None or self.micro_batch.samples > 0, self.clock)
         if self._compile is not None:
             compile_blocks(model, self._compile)
         if self.recomputes:
@@ -230,7 +243,7 @@ class Accelerator(accelerate.Accelerator):
                 raise ShardwiseError("With CD-GraB, call backward only while reading the prepared training loader.")
             self.backend.backward(loss * unit.share, closes_batch=False, **kwargs)
             if unit.closes_unit:
-                self.sorting.sorter.collect(unit.step, unit.turn, self.scaler.get_scale() if self.scaler else 1.0)
+                self.sorting.sorter.collect(unit.step, unit.turn, self.backend.current_loss_scale())
         else:
             # Every backend averages over ranks, and the shares are meant to be summed.
             self.backend.backward(loss * (share * self.num_processes), self.sync_gradients, **kwargs)

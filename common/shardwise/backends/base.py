@@ -15,6 +15,7 @@ from shardwise.backends.batching import BatchPlan
 from shardwise.backends.clipping import clip_gradients
 from shardwise.backends.loader import WholeBatch
 from shardwise.backends.placement import Placement
+from shardwise.backends.reducing import Reducer
 from shardwise.errors import ShardwiseError
 from shardwise.models.layers import LayerPlan, LayerStack
 
@@ -53,6 +54,8 @@ class Backend:
     def __init__(self, on_cpu: bool) -> None:
         self.on_cpu = on_cpu
         self.placement = Placement()
+        self.reducer = Reducer()
+        """Used by DDP alone. Every backend has one, so that a compressed run's checkpoint resumes on all."""
 
     def start(self, precision: str) -> dict[str, Any]:
         """Do what must precede Accelerate's constructor, and return arguments for it."""
@@ -120,6 +123,10 @@ class Backend:
     def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
         scaler = self.accelerator.scaler
         (scaler.scale(loss) if scaler else loss).backward(**kwargs)
+
+    def current_loss_scale(self) -> float:
+        """What `backward` multiplies the loss by, on the backends that leave that to Accelerate's scaler."""
+        return self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1.0
 
     def clip(self, max_norm: float) -> None:
         self.clip_and_measure(list(self.parameters.values()), max_norm, 2)

@@ -11,8 +11,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise import traffic
 from shardwise.backends.base import Backend
+from shardwise.backends.reducing import unchanged
 
 
 class DDP(Backend):
@@ -29,14 +29,15 @@ class DDP(Backend):
 
     def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
         super().after_prepare(model, optimizer)
+        self.reducer.attach(self.module, self.current_loss_scale)
         self.model.register_comm_hook(None, self._average)
 
     def _average(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """DDP's own reduction, but counted and timed."""
+        if not self.accelerator.sync_gradients:  # a script may accumulate without `accumulate`
+            return unchanged(bucket)
         if bucket.is_last():  # until now, sending has overlapped the backward pass
             self.accelerator.clock.enter("communication")
-        work = traffic.all_reduce(bucket.buffer().div_(dist.get_world_size()), async_op=True)
-        return work.get_future().then(lambda done: done.value()[0])
+        return self.reducer.reduce(bucket)
 
     def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
         with self.accelerator.clock.during("forward_backward"):

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from shardwise.backends.cluster import has_variable
 from shardwise.backends.launcher import Launcher, local_ranks
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -18,13 +19,15 @@ _LARGEST_KEPT_BLOCK = 64 * 2**20
 
 def share_cores(launcher: Launcher) -> None:
     """Launchers give every rank one thread. Share the cores out instead, unless the user chose a number."""
-    if "OMP_NUM_THREADS" in launcher.outermost.environ() or launcher.stated("num_cpu_threads_per_process"):
+    chooser = launcher.outermost if launcher.sets_threads else psutil.Process()
+    if has_variable(chooser, "OMP_NUM_THREADS") or launcher.stated("num_cpu_threads_per_process"):
         return
-    torch.set_num_threads(max(1, usable_cores() // local_ranks()))
+    # mpirun and srun may have bound this rank to its share already.
+    torch.set_num_threads(max(1, min(usable_cores(), usable_cores(launcher.outermost.pid) // local_ranks())))
 
 
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(pid: int = 0) -> int:
+    allowed = len(os.sched_getaffinity(pid)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import yaml
 
+from shardwise.backends.cluster import find_cluster_launch, has_variable
 from shardwise.errors import ShardwiseError
 
 _PROGRAMS = {
@@ -41,6 +42,8 @@ class Launcher:
     config_file: Path | None = None
     file_settings: dict[str, Any] = field(default_factory=dict)
     flags: dict[str, Any] = field(default_factory=dict)
+    rank_variable: str = "LOCAL_RANK"
+    """A variable that it gives to its ranks, and to no other process."""
 
     def stated(self, key: str) -> tuple[Any, str] | None:
         """A setting of `accelerate launch` and its source, if the user gave it. As there, a flag beats the file."""
@@ -61,12 +64,15 @@ class Launcher:
 
     def workers(self) -> list[psutil.Process]:
         """The ranks on this machine."""
-        workers = []
         with suppress(psutil.Error):
-            for child in self.processes[0].children():
-                with suppress(psutil.Error):
-                    workers += [child] if "LOCAL_RANK" in child.environ() else []
-        return workers
+            for parent in self.processes[:1]:
+                return [child for child in parent.children() if has_variable(child, self.rank_variable)]
+        return []
+
+    @property
+    def sets_threads(self) -> bool:
+        """Whether OMP_NUM_THREADS may be its choice, and not the user's."""
+        return self.name in _PROGRAMS.values()
 
     def died_before_it_was_seen(self) -> bool:
         """Whether init has already adopted this worker, or the inner one of DeepSpeed's two launchers."""
@@ -93,6 +99,9 @@ def local_ranks() -> int:
 @cache
 def find_launcher() -> Launcher:
     found = [(process, *program) for process in psutil.Process().parents() if (program := _program(process))]
+    if not found and "LOCAL_RANK" not in os.environ and (cluster := find_cluster_launch()):
+        os.environ.update(cluster.environment)
+        return Launcher(cluster.name, (cluster.daemon,), rank_variable=cluster.rank_variable)
     if not found:
         return Launcher()
     nearest, name, arguments = found[0]

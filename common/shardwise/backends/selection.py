@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from accelerate.utils import parse_flag_from_env
 
 from shardwise.backends.base import Backend
 from shardwise.backends.claims import STAGES, Claims
 from shardwise.backends.launcher import Launcher, local_ranks
+from shardwise.backends.process_group import check_library, join_ranks
 from shardwise.errors import ShardwiseError
 from shardwise.scaffold import STARTER
 
@@ -17,22 +17,28 @@ _PIPELINE_CONFIG = Path("ds_configs/pipeline.json")
 
 
 def select_backend(
-    launcher: Launcher, claims: Claims, deepspeed_config: Path | None, cpu: bool, can_pipeline: bool
+    launcher: Launcher,
+    claims: Claims,
+    deepspeed_config: Path | None,
+    cpu: bool,
+    can_pipeline: bool,
+    library: str | None,
 ) -> Backend:
     gpus = torch.cuda.device_count() or torch.xpu.device_count()
     on_cpu = cpu or not gpus or parse_flag_from_env("ACCELERATE_USE_CPU")
     if on_cpu:
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # rather than Apple's GPU, which has no collectives
         os.environ["DS_ACCELERATOR"] = "cpu"  # or DeepSpeed warns, and Accelerate imports it for FSDP too
-    elif local_ranks() > gpus:
+    elif local_ranks() > gpus and not (launcher.name == "srun" and gpus == 1):  # it can show each task its own
         raise ShardwiseError(f"{local_ranks()} ranks were started on a machine with {gpus} GPU(s). Start one a GPU.")
+    check_library(library, on_cpu)
 
     use_fsdp = parse_flag_from_env("ACCELERATE_USE_FSDP")
     use_zero = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or launcher.name == "deepspeed" or bool(deepspeed_config)
     if "LOCAL_RANK" not in os.environ:
         _check_alone(launcher, sharded=use_fsdp or use_zero)
         return Backend(on_cpu)
-    _rejoin_after_restart(on_cpu)
+    join_ranks(library, on_cpu)
     if use_fsdp and use_zero:
         raise ShardwiseError(
             f"{launcher.config_file or 'The launcher'} asks for FSDP, and --deepspeed_config for ZeRO."
@@ -79,15 +85,27 @@ def check_stages(backend: Backend, claims: Claims) -> None:
         )
 
 
-def _rejoin_after_restart(on_cpu: bool) -> None:
-    """torchrun keeps its store across restarts, so new ranks would read the dead ranks' addresses from it."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    if attempt != "0" and not dist.is_initialized():
-        store, rank, ranks = next(dist.rendezvous("env://"))
-        backend = "gloo" if on_cpu else "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "cpu:gloo,xpu:xccl"
-        dist.init_process_group(
-            backend, store=dist.PrefixStore(f"attempt{attempt}", store), rank=rank, world_size=ranks
+def check_gradient_options(backend: Backend, sorter: str | None, compression: str, library: str | None) -> None:
+    if compression != "none" and backend.name != "ddp":
+        reason = (
+            "one process sends nothing" if backend.name == "single" else f"{backend.name} sends gradients its own way"
         )
+        raise ShardwiseError(
+            f"--compression {compression} needs DDP: {reason}. "
+            "Launch with accelerate_configs/ddp.yaml, torchrun or mpirun, or pass --compression none."
+        )
+    if sorter == "CD-GraB" and not backend.keeps_own_gradients:
+        raise ShardwiseError(
+            f"CD-GraB needs each worker's own gradient, and {backend.name} sums them over ranks as they are "
+            "computed. Use ddp.yaml or one process, or --sorter D-RR."
+        )
+    if sorter == "CD-GraB" and compression != "none":
+        raise ShardwiseError(
+            f"CD-GraB needs each worker's own gradient, and --compression {compression} sends only an estimate of "
+            "their sum. Use --compression none, or --sorter D-RR."
+        )
+    if library == "gloo" and not backend.on_cpu and (sorter == "CD-GraB" or not backend.keeps_own_gradients):
+        raise ShardwiseError("On GPUs, gloo has only the collectives of plain DDP. Leave --communication out.")
 
 
 def _check_alone(launcher: Launcher, sharded: bool) -> None:

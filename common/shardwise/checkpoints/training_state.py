@@ -20,6 +20,9 @@ from shardwise.checkpoints.weights import check_weights, read_weights, write_wei
 from shardwise.errors import ShardwiseError
 from shardwise.seeding import derive_seed, random_state, set_random_state
 
+# A run may change its compression as it changes its backend, so a checkpoint need not have this state.
+_COMPRESSION = "shardwise.compression"
+
 
 class RandomStreams:
     """Each rank's generators. They differ between ranks, or all would draw the same dropout masks."""
@@ -45,6 +48,7 @@ class TrainingState:
         self._schedulers = {f"shardwise.scheduler{n}": scheduler for n, scheduler in enumerate(accelerator.schedulers)}
         self.random = RandomStreams(accelerator)
         self._objects: dict[str, Stateful] = {**registered, **self._schedulers, "shardwise.random": self.random}
+        self._objects[_COMPRESSION] = self._backend.reducer
         if accelerator.sorting:
             self._objects["shardwise.sorter"] = accelerator.sorting
 
@@ -61,7 +65,7 @@ class TrainingState:
         manifest, tensors = checkpoint.manifest, checkpoint.tensors
         check_weights(self._backend, tensors, checkpoint.path)
         check_optimizer(self._backend, manifest["optimizer"], checkpoint.path)
-        if unmatched := sorted(manifest["states"].keys() ^ self._objects.keys()):
+        if unmatched := sorted((manifest["states"].keys() ^ self._objects.keys()) - {_COMPRESSION}):
             raise ShardwiseError(f"Only one of this run and {checkpoint.path} has the state {', '.join(unmatched)}.")
 
         read_weights(self._backend, tensors)
@@ -73,7 +77,7 @@ class TrainingState:
         if not replayed:
             read_group_options(self._backend, manifest["optimizer"], tensors)
         for name, owner in self._objects.items():
-            state = StoredState(manifest["states"][name], tensors)
+            state = StoredState(manifest["states"].get(name, {}), tensors)
             if name in replayed:
                 for _ in range(state["last_epoch"]):
                     replayed[name].step()

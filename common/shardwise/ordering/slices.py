@@ -43,10 +43,9 @@ class GradientSlices:
 
     def add_up(self, slices: Sequence[Tensor], factor: float) -> None:
         """One by one, so that the sum has the same bits on any number of ranks."""
-        total = self._mean[self.own].copy_(slices[0])
+        total = torch.mul(slices[0], factor, out=self._mean[self.own])
         for part in slices[1:]:
-            total += part
-        total *= factor
+            total.add_(part, alpha=factor)
 
     def gather(self) -> None:
         """Join the ranks' sums, and make them the parameters' gradients."""

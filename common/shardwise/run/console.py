@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
@@ -26,11 +27,11 @@ class _Screen(logging.Handler):
             stream.flush()
 
 
-def start_logging(is_main: bool) -> None:
+def start_logging(is_main: Callable[[], bool]) -> None:
     """Rank 0 speaks for all. The others report only errors, and data that it fell to them to prepare."""
 
     def is_shown(record: logging.LogRecord) -> bool:
-        return is_main or record.levelno >= logging.ERROR or record.name.startswith("shardwise.data")
+        return is_main() or record.levelno >= logging.ERROR or record.name.startswith("shardwise.data")
 
     ours = logging.getLogger("shardwise")
     ours.setLevel(logging.INFO)

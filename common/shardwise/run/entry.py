@@ -17,16 +17,17 @@ from shardwise.backends.launcher import find_launcher, local_rank
 from shardwise.config import Config, parse_config
 from shardwise.errors import ShardwiseError
 from shardwise.run.console import start_logging
-from shardwise.run.stopping import Stop, follow_launcher, follow_other_ranks
+from shardwise.run.stopping import Stop, another_rank_ends, follow_launcher, follow_other_ranks
 
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
+_SECONDS_FOR_RANK_0_TO_REPORT = 20  # it has most likely met the same error
 
 logger = logging.getLogger(__name__)
 
 
 def run_recipe(main: Callable[[Config], None], config_type: type[Config]) -> NoReturn:
     """Parse the command line, call `main`, and show any failure once, however many ranks meet it."""
-    start_logging(is_main=os.environ.get("RANK", "0") == "0")
+    start_logging(is_main=lambda: os.environ.get("RANK", "0") == "0")
     status, done = 0, threading.Event()
     try:
         follow_launcher(find_launcher())
@@ -71,9 +72,7 @@ def _report_once(error: Exception) -> None:
 def _is_first_to_fail() -> bool:
     """Ranks that are not first linger, since their exit would make the launcher kill the one that is reporting."""
     if not dist.is_initialized():
-        if local_rank():
-            time.sleep(20)  # rank 0 has most likely met the same error, and then the launcher ends this wait
-        return True
+        return not local_rank() or not another_rank_ends(find_launcher(), _SECONDS_FOR_RANK_0_TO_REPORT)
     with suppress(dist.DistError):  # the store has gone with the rank that kept it
         key = f"shardwise/failures/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         if dist.distributed_c10d._get_default_store().add(key, 1) == 1:

@@ -26,11 +26,13 @@ class Progress:
     batches_done: int = 0
     """Global batches of the epoch under way. With the seed, this is the whole position in the data."""
     best: Best | None = None
+    ended: bool = False
+    """Whether the recipe has ended training before its last epoch."""
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Progress":
         best = Best(**stored["best"]) if stored["best"] else None
-        return cls(stored["step"], stored["epochs_done"], stored["batches_done"], best)
+        return cls(stored["step"], stored["epochs_done"], stored["batches_done"], best, stored.get("ended", False))
 
     @property
     def checkpoint(self) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from shardwise.backends.accelerator import Accelerator
 from shardwise.backends.host import peak_memory_bytes
@@ -24,6 +25,7 @@ def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
         "processes": accelerator.num_processes,
         "pipeline_stages": backend.placement.stages,
         "device": "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
+        "communication": str(dist.get_backend()) if dist.is_initialized() else None,
         "threads": torch.get_num_threads(),
         "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
         "activation_checkpointing": accelerator.recomputes,

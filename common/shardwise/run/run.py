@@ -65,6 +65,10 @@ class Run:
         """What was given as `export` with the weights that this run will resume or start from; else nothing."""
         return on_main_rank(lambda: self._folder.read_about() or describe_weights(self._config.init_from))
 
+    def has_weights(self) -> bool:
+        """Whether `start` will load weights, from a checkpoint or `init_from`, so that the model needs none of its own."""
+        return on_main_rank(lambda: bool(self._config.init_from) or any(self._folder.checkpoints.glob("step_*")))
+
     def start(self, data: str = "", identity: Mapping[str, Any] = {}, export: Mapping[str, Any] = {}) -> None:
         """Open the run folder and resume from it, once everything has been prepared.
 
@@ -115,7 +119,7 @@ class Run:
     def epochs(self) -> Iterator[int]:
         """The epochs that remain, counted from 1. Each ends in a checkpoint."""
         progress, patience = self.progress, self._config.patience or math.inf
-        while progress.epochs_done < self._config.epochs:
+        while progress.epochs_done < self._config.epochs and not progress.ended:
             if progress.best and progress.epochs_done - progress.best.epoch >= patience:
                 logger.info("No better score for %d epoch(s): training ends here.", patience)
                 return
@@ -219,6 +223,11 @@ class Run:
         if is_best:
             self._new_best = Best(progress.step, progress.epochs_done + 1, value, logged)
         self._journal.validation(progress.step, progress.epochs_done + 1, logged, is_best)
+
+    def end_training(self, reason: str) -> None:
+        """Make this epoch the last. Unlike `break`, it holds for a run that is resumed before it has finished."""
+        self.progress.ended = True
+        logger.info("%s: training ends here.", reason)
 
     def load_best(self) -> None:
         """End training, and put the best epoch's weights into the model."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from shardwise.backends.launcher import Launcher, has_ended
+from shardwise.backends.launcher import Launcher, has_ended, local_ranks
 
 EXIT_INTERRUPTED = os.EX_TEMPFAIL
 """75: the run saved a checkpoint and is not finished. The same command carries on."""
@@ -67,13 +67,23 @@ def follow_launcher(launcher: Launcher) -> None:
         threading.Thread(target=watch, name="follow-launcher", daemon=True).start()
 
 
+def another_rank_ends(launcher: Launcher, seconds: float) -> bool:
+    """Wait for that on this machine. Most launchers then end the other ranks themselves, but mpirun does not."""
+    deadline = time.monotonic() + seconds
+    while len(launcher.workers()) >= local_ranks() or not launcher.processes:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True
+
+
 def follow_other_ranks(launcher: Launcher, done: threading.Event) -> None:
     """Exit soon after a rank on this machine has died, unless `done` is set.
 
     gloo raises then, but NCCL waits. The launcher's SIGTERM only asks for a checkpoint, and DeepSpeed's allows each
     rank 30 seconds in turn.
     """
-    workers = launcher.workers() if launcher.processes else []
+    workers = launcher.workers()
 
     def watch() -> None:
         while not any(map(has_ended, workers)):

@@ -1,0 +1,93 @@
+"""How DDP averages gradients over ranks: whole, or compressed. Each way is a communication hook."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+
+from shardwise import traffic
+from shardwise.backends.powersgd import PowerSGD
+from shardwise.backends.precision import DTYPES
+from shardwise.collectives import ranks
+from shardwise.errors import ShardwiseError
+
+COMPRESSIONS = ("none", "fp16", "bf16", "powersgd", "powersgd_fp16", "batched_powersgd_fp16")
+
+
+class Reducer:
+    """DDP's own reduction, but counted, and optionally in a narrower type. Sending overlaps the backward pass."""
+
+    def __init__(self, sent_as: torch.dtype | None = None) -> None:
+        self._sent_as = sent_as
+
+    def attach(self, module: nn.Module, loss_scale: Callable[[], float]) -> None:
+        """Called once, with the model on its device."""
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        gradients = bucket.buffer()
+        sent = gradients.div_(ranks()).to(self._sent_as or gradients.dtype)
+        return traffic.all_reduce(sent, async_op=True).get_future().then(lambda _: gradients.copy_(sent))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A checkpoint may have been written with any compression, or none."""
+
+
+class LowRankReducer(Reducer):
+    """Waits for the last bucket, and compresses all gradients by name.
+
+    torch's hooks chain collectives in callbacks, which hangs on gloo with several buckets. They also keep their state
+    by bucket, and DDP lays its buckets out anew after a launch's first step.
+    """
+
+    def __init__(self, name: str, rank: int, start_step: int, seed: int) -> None:
+        super().__init__()
+        self._settings = {"name": name, "rank": rank}
+        self._start_step, self._steps = start_step, 0
+        sent_as = torch.float16 if name.endswith("fp16") else torch.float32
+        self._powersgd = PowerSGD(rank, sent_as, as_one_matrix=name.startswith("batched"), seed=seed)
+        self._gradients: dict[Tensor, Tensor] = {}
+
+    def attach(self, module: nn.Module, loss_scale: Callable[[], float]) -> None:
+        self._names = {parameter: name for name, parameter in module.named_parameters() if parameter.requires_grad}
+        self._loss_scale = loss_scale
+        self._powersgd.allocate({name: parameter for parameter, name in self._names.items()})
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        is_early = self._steps + 1 < self._start_step
+        self._steps += bucket.is_last()
+        if is_early:
+            return super().reduce(bucket)
+        self._gradients.update(zip(bucket.parameters(), bucket.gradients(), strict=True))
+        if bucket.is_last():  # DDP reads no bucket before this one's hook has returned
+            self._powersgd.average(
+                {name: self._gradients.pop(p) for p, name in self._names.items()}, self._loss_scale()
+            )
+        return unchanged(bucket)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"settings": self._settings, "steps": self._steps} | self._powersgd.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("settings") == self._settings:
+            self._steps = state["steps"]
+            self._powersgd.load_state_dict(state)
+
+
+def make_reducer(compression: str, rank: int, start_step: int, seed: int) -> Reducer:
+    if compression not in COMPRESSIONS:
+        raise ShardwiseError(f"The compression is one of {', '.join(COMPRESSIONS)}, not {compression!r}.")
+    if "powersgd" in compression:
+        return LowRankReducer(compression, rank, start_step, seed)
+    return Reducer(DTYPES.get(compression))
+
+
+def unchanged(bucket: dist.GradBucket) -> Future[Tensor]:
+    done: Future[Tensor] = Future()
+    done.set_result(bucket.buffer())
+    return done

@@ -1,0 +1,18 @@
+"""The image model that a run's description stands for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+
+def rebuild_classifier(about: Mapping[str, Any]) -> nn.Module:
+    """Without weights. `about` is what `load_model` returns beside them."""
+    settings, classes = about["config"]["model"], len(about["classes"])
+    if about["classifier"] == "mnist":
+        from shardwise.models.mnist import MNISTConfig, MNISTNet
+
+        return MNISTNet(MNISTConfig(**settings), classes)
+    from shardwise.models.resnet import ResNetConfig, build_classifier
+
+    return build_classifier(ResNetConfig(**settings), classes, about["image_format"]["size"], load_weights=False)

@@ -1,0 +1,9 @@
+# A small model without dropout on a few generated images: 15 steps, offline, in seconds.
+epochs: 3
+model:
+  channels: [8, 16]
+  hidden: 32
+  conv_dropout: 0.0
+  linear_dropout: 0.0
+data:
+  generated_train_samples: 320

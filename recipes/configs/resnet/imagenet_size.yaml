@@ -1,0 +1,16 @@
+# The classic set-up: ResNet-50 on images resized to 224, at a constant learning rate and without augmentation.
+epochs: 100
+batch_size: 256
+micro_batch_size: 32  # about 3 GiB a rank; raise it where memory allows
+lr: 1.0e-3
+schedule: constant
+weight_decay: 0.0
+label_smoothing: 0.0
+image_size: 224
+mean: [0.5, 0.5, 0.5]
+std: [0.5, 0.5, 0.5]
+crop_padding: 0
+flip: false
+cutout: 0
+model:
+  zero_init_residual: false

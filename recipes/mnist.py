@@ -1,0 +1,73 @@
+"""Train a small convolutional network on MNIST, or on your own images."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from shardwise import Accelerator, Run, RunConfig, run_recipe, warmup_cosine
+from shardwise.classification import Scorer
+from shardwise.data.images import ImageConfig, ImageFormat, Transform, load_images
+from shardwise.models.mnist import MNISTConfig, MNISTNet
+
+FORMAT = ImageFormat(channels=1, size=28, mean=(0.1307,), std=(0.3081,))
+
+
+@dataclass
+class Config(RunConfig):
+    epochs: int = 20
+    batch_size: int = 64
+    lr: float = 0.01
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    model: MNISTConfig = field(default_factory=MNISTConfig)
+    data: ImageConfig = field(default_factory=ImageConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_fraction("momentum", or_zero=True)
+        self.require_positive("weight_decay", or_zero=True)
+
+
+def main(config: Config) -> None:
+    accelerator = Accelerator(**config.accelerator_arguments())
+    with Run(accelerator, config) as run:
+        data = load_images(config.data, "mnist", FORMAT)
+        transform = Transform(FORMAT, accelerator.device)
+        train, validation, test = (
+            DataLoader(samples, config.batch_size, shuffle=samples is data.train, num_workers=data.workers)
+            for samples in (data.train, data.validation, data.test)
+        )
+        model = MNISTNet(config.model, len(data.classes))
+        optimizer = torch.optim.SGD(
+            model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay, fused=True
+        )
+        scheduler = warmup_cosine(optimizer, config.epochs * len(train))
+        model, optimizer, scheduler, train, validation, test = accelerator.prepare(
+            model, optimizer, scheduler, train, validation, test
+        )
+
+        def classify(images: Tensor) -> Tensor:
+            return model(transform(images))
+
+        export = {"classifier": "mnist", "classes": data.classes, "image_format": FORMAT.to_dict()}
+        run.start(data=data.description, identity={"classes": data.classes, "data": data.fingerprint}, export=export)
+        for _ in run.epochs():
+            for images, labels, _numbers in run.batches(train):
+                with accelerator.accumulate(model):
+                    accelerator.backward(F.cross_entropy(classify(images), labels))
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+            run.validate(run.evaluate(validation, Scorer(classify)), score="top1", higher_is_better=True)
+
+        run.load_best()
+        scorer = Scorer(classify)
+        run.report_test(run.evaluate(test, scorer))
+        scorer.plot(run.folder, data.test, data.classes)
+
+
+if __name__ == "__main__":
+    run_recipe(main, Config)
