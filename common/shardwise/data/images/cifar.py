@@ -67,7 +67,9 @@ def _contents(batches: dict[str, dict[str, Any]], origin: Path) -> Contents:
 def _arrays(batch: dict[str, Any], path: Path) -> tuple[np.ndarray, np.ndarray]:
     try:
         labels = np.fromiter(batch["labels"], np.int64)
-        return np.frombuffer(batch["data"].state[-1], np.uint8).reshape(len(labels), 3, 32, 32), labels
+        _, shape, _, by_column, data = batch["data"].state
+        pixels = np.frombuffer(data, np.uint8).reshape(shape, order="F" if by_column else "C")
+        return pixels.reshape(len(labels), 3, 32, 32), labels
     except (LookupError, AttributeError, TypeError, ValueError, OverflowError) as error:
         raise ShardwiseError(f"{path} does not hold 32x32 colour images with a label each.") from error
 
@@ -86,7 +88,7 @@ def _text(value: object) -> str:
 
 
 class _Inert:
-    """Stands in for NumPy's constructors, which trust their arguments. An array's state ends with its bytes."""
+    """Stands in for NumPy's constructors, which trust their arguments. It keeps an array's raw state."""
 
     def __init__(self, *arguments: object) -> None:
         self.state: object = None

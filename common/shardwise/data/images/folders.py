@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.data.images.listing import subfolders
-from shardwise.data.images.pixels import Encoded
+from shardwise.data.images.listing import subfolders, walk
+from shardwise.data.images.pixels import Encoded, is_image
 from shardwise.data.images.source import SPLIT_BY_NAME, Contents, Part, Source, Split, unseen_class
 from shardwise.errors import ShardwiseError
 
@@ -33,8 +33,17 @@ def _split_folders(root: Path) -> dict[Split, Path]:
         return _split_folders(inside[0])  # an unpacked archive's own folder
     named = [(split, folder) for folder in inside if (split := SPLIT_BY_NAME.get(folder.name.lower()))]
     folders = dict(named)
-    if not any(map(subfolders, folders.values())):  # a "train" beside "truck" is a class
+    if not named:
         return {"train": root}
+    if len(named) == 1 and len(inside) > 1:
+        only = named[0][1]
+        if not subfolders(only):  # a "train" beside "truck" is a class
+            return {"train": root}
+        if others := [folder for folder in inside if folder != only and any(map(is_image, walk(folder)))]:
+            raise ShardwiseError(
+                f"data.path {root} has {only.name}/ beside {others[0].name}/. If they are splits, name them train/, "
+                "val/ or test/; if they are classes, move them all into a new folder named train/."
+            )
     if "train" not in folders:
         raise ShardwiseError(f"data.path {root} has {named[0][1].name}/ but no train/.")
     for split, folder in named:
