@@ -202,8 +202,10 @@ def test_a_streamed_folder_gives_the_same_samples(tmp_path):
 
     for file in root.glob("cat/*"):
         file.write_bytes(file.read_bytes()[:100])
+    batches = iter(DataLoader(streamed.train, 100, num_workers=1))
     with pytest.raises(ShardwiseError, match=r"\A\S+cat/\d\.png cannot be read as an image: .*truncated.*\Z"):
-        list(DataLoader(streamed.train, 100, num_workers=1))
+        next(batches)
+    assert not list(batches)  # this stops the worker, for which the garbage collector would wait 5 s
 
 
 def test_the_cache_follows_the_files_and_the_fingerprint_their_contents(tmp_path, monkeypatch):
