@@ -65,6 +65,8 @@ class RunConfig:
     """A DeepSpeed JSON file, for the deepspeed and torchrun launchers."""
     stop_at_step: int | None = None
     """Save a checkpoint and exit 0 after this step. The schedule is not shortened."""
+    trial_steps: int | None = None
+    """Exit 0 after this step without saving it, to measure speed and memory."""
     time_limit: float | str | None = None
     """Save and exit before the launch has lasted this long: seconds, or [D-]HH:MM:SS."""
     log_every: int = 1
@@ -80,7 +82,7 @@ class RunConfig:
         self.require_positive(
             *("epochs", "batch_size", "micro_batch_size", "lr", "sorter_workers", "patience", "stop_at_step"),
             *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-            *("powersgd_rank", "powersgd_start_step"),
+            *("powersgd_rank", "powersgd_start_step", "trial_steps"),
         )
         self.require_positive("clip_norm", or_zero=True)
         if not 0 <= self.seed < 2**32:

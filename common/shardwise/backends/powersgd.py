@@ -87,7 +87,9 @@ class PowerSGD:
         sources = [rank()] if state["ranks"] == ranks() else range(state["ranks"])
         for name, factor in state["right_factors"].items():
             self._right_factors[name].copy_(factor)
-            self._errors[name].copy_(sum(state[f"error {source} {name}"] for source in sources) / len(sources))
+            error = self._errors[name].zero_()
+            for source in sources:
+                error.add_(state[f"error {source} {name}"].to(error.device), alpha=1 / len(sources))
 
 
 def _orthonormal(columns: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ def check_library(library: str | None, on_cpu: bool) -> None:
     device = _device(on_cpu)
     if library not in (None, "gloo", _LIBRARIES[device]):
         raise ShardwiseError(
-            f"--communication {library} cannot serve ranks on {device}. Leave it out, and they use {_LIBRARIES[device]}."
+            f"--communication {library} cannot serve ranks on {device}. They use {_LIBRARIES[device]}."
         )
 
 

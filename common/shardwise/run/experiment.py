@@ -11,7 +11,7 @@ _MAY_CHANGE = {
     *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config", "pipeline_stages"),
     *("stop_at_step", "time_limit", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("mixed_precision", "communication", "compression", "powersgd_rank", "powersgd_start_step"),
-    *("data.path", "data.download", "data.workers"),
+    *("trial_steps", "data.path", "data.download", "data.workers"),
 }
 
 

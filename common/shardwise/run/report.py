@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardwise.backends.accelerator import Accelerator
 from shardwise.backends.host import peak_memory_bytes
@@ -32,6 +33,7 @@ def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
         "compiled": accelerator.compiles,
         "micro_batch_size": accelerator.loaders[0].plan.micro_batch_size,
         "accumulation": accelerator.loaders[0].plan.accumulation,
+        "batchnorm": any(isinstance(module, _BatchNorm) for module in backend.module.modules()),
         "parameters": sum(map(prod, backend.shapes.values())),
         "local_parameters": backend.local_parameters(),
     }

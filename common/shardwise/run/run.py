@@ -66,7 +66,7 @@ class Run:
         return on_main_rank(lambda: self._folder.read_about() or describe_weights(self._config.init_from))
 
     def has_weights(self) -> bool:
-        """Whether `start` will load weights, from a checkpoint or `init_from`, so that the model needs none of its own."""
+        """Whether `start` will load a checkpoint or `init_from`, so that the model needs no weights of its own."""
         return on_main_rank(lambda: bool(self._config.init_from) or any(self._folder.checkpoints.glob("step_*")))
 
     def start(self, data: str = "", identity: Mapping[str, Any] = {}, export: Mapping[str, Any] = {}) -> None:
@@ -157,6 +157,8 @@ class Run:
         record = partial(self._record_step, progress.step, progress.epochs_done + 1, lr)
         agreed = self._agreement.exchange(self._votes(), self._accelerator.loss_share, record)
         self._stop_if_asked(agreed)
+        if config.trial_steps and progress.step >= config.trial_steps:
+            raise Stop("stopped", 0)
         if progress.batches_done == steps_per_epoch:
             return  # validation and the epoch's checkpoint come next
         if progress.step == config.stop_at_step:
