@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+from shardwise.compare import command as compare
 from shardwise.errors import ShardwiseError
 from shardwise.scaffold import copy_starter_files
 
@@ -25,6 +26,8 @@ def main() -> None:
     init = commands.add_parser("init", help="copy the recipes and the backend configs into a folder")
     init.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="default: this folder")
     init.set_defaults(command=_init)
+
+    compare.add_arguments(commands.add_parser("compare", help="show how runs differ, and whether their losses agree"))
 
     predict = commands.add_parser("predict", help="use a run's best model", argument_default=argparse.SUPPRESS)
     predict.add_argument("run", type=_path, metavar="RUN", help="the run folder")
