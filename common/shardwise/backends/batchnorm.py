@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardwise import traffic
 from shardwise.clock import PhaseClock
+from shardwise.errors import ShardwiseError
 
 
 def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: PhaseClock) -> None:
@@ -19,38 +20,60 @@ def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: P
 
     `counts()` is false while this rank's batch is a stand-in, which joins the collectives and adds nothing to them.
     """
+    for name, layer in model.named_modules():
+        if not isinstance(layer, _BatchNorm):
+            continue
+        if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+            raise ShardwiseError(
+                f"{name} is a {type(layer).__name__}, a BatchNorm with a forward of its own, which cannot be "
+                "synchronised. Use torch's BatchNorm as a layer inside it, or set sync_batchnorm to false."
+            )
+        layer.forward = partial(_synchronised, layer, counts, clock)
+
+
+def allow_low_precision(model: nn.Module) -> None:
+    """Let the BatchNorms that are not synchronised run with 16-bit parameters beside float32 running statistics.
+
+    FSDP and ZeRO cast the first and leave the second, and torch's CPU kernel refuses the mixture.
+    """
     for layer in model.modules():
-        if isinstance(layer, _BatchNorm):
-            layer.forward = partial(_forward, layer, counts, clock)
+        if type(layer).forward is _BatchNorm.forward and "forward" not in vars(layer):
+            layer.forward = partial(_alone, layer)
 
 
-def _forward(layer: Any, counts: Callable[[], bool], clock: PhaseClock, x: Tensor) -> Tensor:
+def _synchronised(layer: Any, counts: Callable[[], bool], clock: PhaseClock, x: Tensor) -> Tensor:
+    return _train(layer, counts, clock, x) if layer.training else _alone(layer, x)
+
+
+def _alone(layer: Any, x: Tensor) -> Tensor:
+    """torch's forward, but for the parameters' type."""
     layer._check_input_dim(x)
-    if layer.training:
-        return _train(layer, counts, clock, x)
-    tensors = (layer.running_mean, layer.running_var, layer.weight, layer.bias)
-    mean, variance, weight, bias = (_widened(tensor, x) for tensor in tensors)
-    return F.batch_norm(x, mean, variance, weight, bias, training=mean is None, eps=layer.eps)
+    mean, variance, momentum = layer.running_mean, layer.running_var, 0.0
+    if layer.training and layer.track_running_stats:
+        layer.num_batches_tracked.add_(1)
+        momentum = 1 / float(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+    elif layer.training:
+        mean = variance = None
+    dtype = _statistics_dtype(x) if mean is None else mean.dtype
+    weight, bias = (None if p is None else p.to(dtype) for p in (layer.weight, layer.bias))
+    return F.batch_norm(x, mean, variance, weight, bias, layer.training or mean is None, momentum, layer.eps)
 
 
 def _statistics_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _widened(tensor: Tensor | None, x: Tensor) -> Tensor | None:
-    """FSDP and ZeRO hand over parameters in low precision, and the kernels want all that is not data in one type."""
-    return None if tensor is None else tensor.to(_statistics_dtype(x))
-
-
 @torch.compiler.disable
 def _train(layer: Any, counts: Callable[[], bool], clock: PhaseClock, x: Tensor) -> Tensor:
+    layer._check_input_dim(x)
     is_counted = counts() and x.numel() > 0
     with torch.no_grad():
         count, mean, variance = _global_moments(x, is_counted, clock)
         if layer.track_running_stats:
             _track(layer, count, mean, variance)
-    weight = torch.ones_like(mean) if layer.weight is None else _widened(layer.weight, x)
-    return _Normalise.apply(x, weight, _widened(layer.bias, x), count, mean, variance, layer.eps, is_counted, clock)
+    weight = torch.ones_like(mean) if layer.weight is None else layer.weight.to(mean.dtype)
+    bias = None if layer.bias is None else layer.bias.to(mean.dtype)
+    return _Normalise.apply(x, weight, bias, count, mean, variance, layer.eps, is_counted, clock)
 
 
 def _global_moments(x: Tensor, is_counted: bool, clock: PhaseClock) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,11 +144,11 @@ class _Normalise(torch.autograd.Function):
             with ctx.clock.during("communication"):
                 traffic.all_reduce(sums)
             if ctx.is_counted:
-                # The moments' share is an affine map of the normalised input, which is what the forward kernel computes.
-                scale = weight * inverse_std
-                slope, offset = sums.mul_(scale / -count)
+                # The moments' share is an affine map of the normalised input, which the forward kernel computes.
+                scale = (weight * inverse_std).to(grad.dtype)  # rounded once, so that both shares have the same
+                slope, offset = sums.div_(-count).mul_(scale)
                 grad_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0.0, ctx.eps)[0]
-                grad_x.addcmul_(grad, scale.to(grad.dtype).view(-1, *[1] * (x.ndim - 2)))
+                grad_x.addcmul_(grad, scale.view(-1, *[1] * (x.ndim - 2)))
             else:
                 grad_x = torch.zeros_like(x)
         # The parameters' gradients stay this rank's own: the backend sums them with all the others.

@@ -10,6 +10,7 @@ from torch import nn
 from shardwise.errors import ShardwiseError
 from shardwise.models.resnet.config import ResNetConfig
 from shardwise.models.resnet.family import SizedResNet
+from shardwise.models.resnet.tuning import use_fast_layers
 from shardwise.models.resnet.weights import load_given_weights
 
 _BLOCKS = {
@@ -27,6 +28,7 @@ def build_classifier(config: ResNetConfig, classes: int, size: int, *, load_weig
     """
     _check_name(config.name)
     model = SizedResNet(config, classes, size) if config.is_resnet else _build_other(config.name, classes, size)
+    use_fast_layers(model)
     # AlexNet and VGG have no blocks, only their features and their classifier.
     model._no_split_modules = sorted(_BLOCKS & {type(module).__name__ for module in model.modules()}) or ["Sequential"]
     if config.weights and load_weights:
