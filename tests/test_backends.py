@@ -61,6 +61,8 @@ def launched(tmp_path_factory):
             (folder / "launch.yaml").write_text("\n".join(x for x in lines if not x.startswith("mixed_precision")))
             folders[backend] = None  # a launch that failed is not repeated for each test
             commands = [[*command, "--output", folder / name] for name, command in RECIPES.items()]
+            (folder / "example.py").write_text((ROOT / "docs/your-own-model.md").read_text().split("```")[3][7:])
+            commands.append([folder / "example.py", "--output", folder / "example"])
             if backend not in ("single", "ddp"):
                 commands.append([*LSTM, "--sorter", "CD-GraB", "--output", folder / "refused-cd-grab"])
             if backend != "ddp":
@@ -146,7 +148,7 @@ def test_a_run_equals_one_process(folder, launched):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [*RECIPES, "example"])
 def test_a_recipe_equals_one_process(launched, backend, name):
     run, one = launched(backend) / name, launched("single") / name
     assert losses(run) == pytest.approx(losses(one), rel=1e-4)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -13,6 +14,7 @@ import yaml
 from launching import (
     AWKWARD_TFNO,
     BACKENDS,
+    BIN,
     ROOT,
     TFNO,
     assert_same_model,
@@ -24,10 +26,12 @@ from launching import (
     succeed,
     summary,
 )
+from shardwise import ShardwiseError
 from shardwise.checkpoints.model_file import load_model
 from shardwise.data.darcy import DarcyConfig, Normalizer, load_darcy
 from shardwise.models.tfno import TFNO as Model
 from shardwise.models.tfno import TFNOConfig, to_neuralop
+from shardwise.predict.fields import predict
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +83,7 @@ def test_bf16_with_recomputation_and_compilation(backend, reference, tmp_path):
 def test_the_run_folder(reference):
     assert {path.name for path in reference.iterdir()} == {
         *(".lock", "checkpoints", "config.yaml", "launch.yaml", "run.json", "metrics.jsonl", "summary.json"),
+        "times.jsonl",
         *("model.safetensors", "train.log", "curves.png", "predictions_16.png", "predictions_32.png"),
     }
     result = summary(reference)
@@ -99,6 +104,36 @@ def test_the_exported_model_gives_the_reported_error_in_stock_neuraloperator(ref
     prediction = normalizer.decode_target(to_neuralop(model)(normalizer.encode_input(x)))
     in_physical_units = ((prediction - y).flatten(1).norm(dim=1) / y.flatten(1).norm(dim=1)).mean().item()
     assert summary(reference)["metrics"]["test/l2_32"] == pytest.approx(in_physical_units, rel=1e-4)
+
+
+def test_predict_gives_the_reported_error_in_every_format(reference, tmp_path):
+    x, y = load_darcy(DarcyConfig(**load_model(reference)[1]["config"]["data"]), 2).test[32].tensors
+    torch.save({"x": x[:, 0], "y": y[:, 0]}, tmp_path / "in.pt")
+    output = succeed(BIN / "shardwise", "predict", reference, tmp_path / "in.pt", "--output", tmp_path / "out.pt")
+    assert f"{summary(reference)['metrics']['test/l2_32']:.4g}" in output
+    expected = torch.load(tmp_path / "out.pt")["y"]
+    assert expected.shape == (11, 32, 32)
+    np.save(tmp_path / "one.npy", x[3, 0].double().numpy())
+    np.savez(tmp_path / "all.npz", permeability=x.numpy())
+    predict(reference, str(tmp_path / "one.npy"), tmp_path / "new/out.npz")
+    predict(reference, str(tmp_path / "all.npz"), tmp_path / "out.npy")
+    torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "new/out.npz")["y"]), expected[3])
+    torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "out.npy")), expected[:, None])
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.zeros((2, 3, 8, 8)), "1 channel"),
+        (np.zeros(8), "2-D grid"),
+        (np.full((8, 8), np.nan), "NaN"),
+        (np.array([{}]), "plain arrays"),
+    ],
+)
+def test_predict_refuses_other_fields(reference, tmp_path, array, message):
+    np.save(tmp_path / "in.npy", array)
+    with pytest.raises(ShardwiseError, match=message):
+        predict(reference, str(tmp_path / "in.npy"), tmp_path / "out.npy")
 
 
 def test_a_run_s_config_reproduces_it_with_one_bar_on_a_terminal(reference, tmp_path):

@@ -16,6 +16,7 @@ _PREDICTORS = {
     "task": "shardwise.forecast.predict",
     "vocabulary": "shardwise.predict.text",
     "classifier": "shardwise.predict.images",
+    "normalizer": "shardwise.predict.fields",
 }
 
 
@@ -31,11 +32,13 @@ def main() -> None:
 
     predict = commands.add_parser("predict", help="use a run's best model", argument_default=argparse.SUPPRESS)
     predict.add_argument("run", type=_path, metavar="RUN", help="the run folder")
+    predict.add_argument("input", metavar="INPUT", help="what the run's model takes: images, fields, a text or weather")
     predict.add_argument(
-        "input", metavar="INPUT", help="a text; or weather data: a file, a Zarr store or URL, a folder"
-    )
-    predict.add_argument(
-        "--output", type=_path, required=True, metavar="FILE", help="for a text .json or .txt; for weather .nc or .zarr"
+        "--output",
+        type=_path,
+        required=True,
+        metavar="FILE",
+        help="for images .csv or .json; fields .pt, .npy or .npz; a text .json or .txt; weather .nc or .zarr",
     )
     predict.add_argument("--steps", type=int, metavar="N", help="words to add (50), or steps to forecast (1)")
     predict.add_argument("--temperature", type=float, metavar="T", help="of the words added (1); 0 takes the likeliest")

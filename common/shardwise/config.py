@@ -20,6 +20,8 @@ from jsonargparse import (
 
 from shardwise.errors import ShardwiseError
 
+Tracker = Literal["tensorboard", "wandb", "mlflow"]
+
 
 @dataclass
 class RunConfig:
@@ -71,6 +73,10 @@ class RunConfig:
     """Save and exit before the launch has lasted this long: seconds, or [D-]HH:MM:SS."""
     log_every: int = 1
     """Optimizer steps between rows of metrics.jsonl."""
+    log_with: Tracker | list[Tracker] | None = None
+    """Send the rows of metrics.jsonl to these trackers too."""
+    profile_steps: int | None = None
+    """Write a torch.profiler trace of this many steps, after the launch's first two."""
     checkpoint_every: int | None = None
     """Optimizer steps between checkpoints, besides one after each epoch."""
     checkpoint_minutes: float = 10.0
@@ -82,7 +88,7 @@ class RunConfig:
         self.require_positive(
             *("epochs", "batch_size", "micro_batch_size", "lr", "sorter_workers", "patience", "stop_at_step"),
             *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-            *("powersgd_rank", "powersgd_start_step", "trial_steps"),
+            *("powersgd_rank", "powersgd_start_step", "trial_steps", "profile_steps"),
         )
         self.require_positive("clip_norm", or_zero=True)
         if not 0 <= self.seed < 2**32:
@@ -105,6 +111,10 @@ class RunConfig:
         for name in names:
             if getattr(self, name) >= 1:
                 raise ShardwiseError(f"{name} must be below 1, not {getattr(self, name)}.")
+
+    @property
+    def trackers(self) -> list[Tracker]:
+        return [self.log_with] if isinstance(self.log_with, str) else self.log_with or []
 
     def accelerator_arguments(self) -> dict[str, Any]:
         names = (

@@ -17,6 +17,8 @@ RUN_FILES = (
     "model.safetensors",
     "run.json",
     "summary.json",
+    "times.jsonl",
+    "trackers.json",
     "train.log",
 )
 

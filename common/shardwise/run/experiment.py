@@ -11,13 +11,13 @@ _MAY_CHANGE = {
     *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config", "pipeline_stages"),
     *("stop_at_step", "time_limit", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("mixed_precision", "communication", "compression", "powersgd_rank", "powersgd_start_step"),
-    *("trial_steps", "data.path", "data.download", "data.workers"),
+    *("trial_steps", "profile_steps", "log_with", "data.path", "data.download", "data.workers"),
 }
 
 
 def check_same_experiment(folder: Path, stored: dict[str, Any], given: dict[str, Any]) -> None:
     """Refuse, by name, whatever differs. A key that the stored run lacks was added by a later release."""
-    before, now = dict(_flatten(stored)), dict(_flatten(given))
+    before, now = dict(flatten(stored)), dict(flatten(given))
     differences = [
         _describe(key, before[key], now.get(key, "absent"))
         for key in before
@@ -44,10 +44,10 @@ def _last_folders(path: str) -> tuple[str, ...]:
     return parts[-2:]
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict) and not prefix:  # a mapping within a section is one setting
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

@@ -14,6 +14,8 @@ from shardwise.run.curves import plot_curves
 from shardwise.run.folder import RunFolder
 from shardwise.run.pace import Pace
 from shardwise.run.progress import Progress
+from shardwise.run.timeline import Timeline
+from shardwise.run.trackers import Trackers
 
 _SECONDS_BETWEEN_PLOTS = 120
 
@@ -32,25 +34,33 @@ class Journal:
         self._display: ProgressDisplay | None = None
         if accelerator.is_main_process:
             metrics_log.rewind(folder.metrics, progress.step, progress.epochs_done)
+            self._timeline = Timeline(folder.path / "times.jsonl", progress.step)
+            self._trackers = Trackers(config.trackers, folder.path, folder.read_about(), progress.step)
             self._display = ProgressDisplay(progress.step, config.epochs * len(accelerator.loaders[0]), config.epochs)
 
     def step(self, step: int, epoch: int, loss: float, lr: float) -> None:
         if self._display:
             self._display.show(step, epoch, loss, lr)
+            self._timeline.note_if_due(step)
             if step % self._config.log_every == 0:
-                metrics_log.append_row(self._folder.metrics, {"step": step, "epoch": epoch, "loss": loss, "lr": lr})
+                self._log({"step": step, "epoch": epoch, "loss": loss, "lr": lr})
 
     def validation(self, step: int, epoch: int, metrics: dict[str, float], is_best: bool) -> None:
         if self._display:
-            metrics_log.append_row(self._folder.metrics, {"step": step, "epoch": epoch} | metrics)
+            self._log({"step": step, "epoch": epoch} | metrics)
             shown = report.format_metrics({key: value for key, value in metrics.items() if key != "val/samples"})
             logger.info("epoch %d/%d  %s%s", epoch, self._config.epochs, shown, "  (best)" if is_best else "")
             if time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS:
                 self._plot()
 
+    def _log(self, row: dict[str, Any]) -> None:
+        metrics_log.append_row(self._folder.metrics, row)
+        self._trackers.log(row)
+
     def flush(self) -> None:
         """A checkpoint must not reach the disk ahead of the rows that lead up to it."""
         if self._display:
+            self._timeline.note(self._progress.step)
             flush_to_disk(self._folder.metrics)
 
     def summarise(self, status: str, pace: Pace, metrics: dict[str, float]) -> None:
@@ -76,6 +86,8 @@ class Journal:
         }
         if status != "running":
             self._display.close()
+            if metrics:
+                self._trackers.log({"step": self._progress.step} | metrics)
         if status not in ("running", "failed"):
             for line in report.cost_line(summary).splitlines():
                 logger.info(line)
@@ -84,6 +96,8 @@ class Journal:
         write_json(self._folder.summary, summary)
         if status not in ("running", "finished"):
             self._plot()
+        if status != "running":  # last, since a service may be slow to answer and a preempted job has little time
+            self._trackers.finish()
 
     def _plot(self) -> None:
         plot_curves(metrics_log.read_rows(self._folder.metrics), self._folder.path / "curves.png")

@@ -27,8 +27,10 @@ from shardwise.run.folder import RunFolder, new_folder_name
 from shardwise.run.history import History, describe_weights
 from shardwise.run.journal import Journal
 from shardwise.run.pace import Pace
+from shardwise.run.profiling import Profiling
 from shardwise.run.progress import Best, Progress
 from shardwise.run.stopping import BEFORE_ABANDONING, EXIT_INTERRUPTED, SignalWatch, Stop
+from shardwise.run.trackers import require_installed
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Run:
     """Logs, saves, resumes and stops a training loop without hiding it. Every rank makes the same calls."""
 
     def __init__(self, accelerator: Accelerator, config: RunConfig) -> None:
+        require_installed(config.trackers)
         self._accelerator, self._config, self._clock = accelerator, config, accelerator.clock
         self._recipe = Path(sys.argv[0]).stem
         self.folder = config.output or on_main_rank(
@@ -109,6 +112,7 @@ class Run:
         log_to_file(self._folder.log)
         self._pace = Pace(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
         self._journal = Journal(self._folder, accelerator, config, self.progress, setup)
+        self._profiling = Profiling(config.profile_steps, self.folder, accelerator.device)
         self._signals = SignalWatch()
         BEFORE_ABANDONING[:] = [self._summarise_failure]
         self._started = True
@@ -154,6 +158,7 @@ class Run:
         progress.step += 1
         progress.batches_done += 1
         self._pace.end_step(samples)
+        self._profiling.end_step()
         record = partial(self._record_step, progress.step, progress.epochs_done + 1, lr)
         agreed = self._agreement.exchange(self._votes(), self._accelerator.loss_share, record)
         self._stop_if_asked(agreed)
@@ -289,6 +294,7 @@ class Run:
                 if error is None and self._in_epoch:
                     self._close_epoch()
                 self._agreement.settle()
+                self._profiling.close()
                 self._journal.summarise(error.status if error else "finished", self._pace, self._test_metrics)
                 return
             self._summarise_failure()

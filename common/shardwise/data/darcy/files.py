@@ -66,7 +66,7 @@ def _find_resolutions(folder: Path, split: str, requested: list[int] | None) -> 
 
 
 def _read_file(path: Path, resolution: int, dimensions: int) -> Samples:
-    contents = _load(path)
+    contents = load_tensors(path)
     if not isinstance(contents, dict):
         raise ShardwiseError(f"{path} holds a {type(contents).__name__}, not a dict with the keys 'x' and 'y'.")
     x, y = (_extract_fields(path, contents, key, resolution, dimensions) for key in "xy")
@@ -90,7 +90,7 @@ def _read_file(path: Path, resolution: int, dimensions: int) -> Samples:
     return Samples(x, y)
 
 
-def _load(path: Path) -> object:
+def load_tensors(path: Path) -> object:
     try:
         with warnings.catch_warnings(action="ignore"):  # a foreign pickle draws a warning before its error
             return torch.load(path, map_location="cpu", weights_only=True)
