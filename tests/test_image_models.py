@@ -31,6 +31,11 @@ def exact_and_seeded(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def always_winograd(monkeypatch):
+    monkeypatch.setattr(WinogradConv2d, "pays_for", lambda layer, x: True)
+
+
 def images(*shape, **options):
     return torch.randn(shape, **options).contiguous(memory_format=torch.channels_last)
 
@@ -72,6 +77,12 @@ def test_winograd_is_a_convolution(height, width, padding, needs, monkeypatch):
         torch.testing.assert_close(*results, rtol=0, atol=tolerance)
 
 
+def test_winograd_is_left_where_it_would_be_slower():
+    wide, narrow = WinogradConv2d(128, 128, 3, padding=1), WinogradConv2d(8, 8, 3, padding=1)
+    assert not narrow.pays_for(torch.empty(64, 8, 32, 32))
+    assert not any(wide.pays_for(torch.empty(n, 128, side, side)) for n, side in ((1, 8), (512, 2), (1, 256)))
+
+
 @pytest.mark.parametrize("p", [0.1, 0.25, 0.5])
 def test_dropout_keeps_its_share_and_follows_the_seed(p):
     layer, x = FastDropout(p), torch.ones(333, 601, requires_grad=True)
@@ -98,11 +109,10 @@ def plain_mnist():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 2e-3)])
-def test_the_mnist_network_is_the_plain_one(device, dtype, tolerance):
+def test_the_mnist_network_is_the_plain_one(device, dtype, tolerance, always_winograd):
     model, plain = MNISTNet(MNISTConfig(conv_dropout=0, linear_dropout=0), 10), plain_mnist()
     nn.init.normal_(model.bn2.weight)  # both signs
     plain.load_state_dict(model.state_dict())
-    assert model.conv2.pays_for(torch.empty(9, 32, 26, 26))
     x = images(9, 1, 28, 28, device=device, dtype=dtype)
     assert_same_step(model.to(device, dtype), plain.to(device, dtype), x, tolerance)
     torch.testing.assert_close(model.eval()(x), plain.eval()(x))
@@ -135,14 +145,15 @@ def test_a_bad_option_is_named(config, options):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_resnet_is_torchvisions(device):
-    model = build_classifier(ResNetConfig(layers=[1, 1, 1, 1], zero_init_residual=False), 5, 96).to(device)
+def test_a_resnet_is_torchvisions(device, always_winograd):
+    model = build_classifier(ResNetConfig(layers=[1, 1, 1, 1], zero_init_residual=False, stem="standard"), 5, 64).to(
+        device
+    )
     plain = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 1, 1], 5).to(device)
     plain.load_state_dict(model.state_dict())
     assert isinstance(model.layer1[0].conv2, WinogradConv2d)
-    assert model.layer1[0].conv2.pays_for(torch.empty(8, 64, 24, 24))
     assert len(find_blocks(model)) == 4
-    assert_same_step(model, plain, images(8, 3, 96, 96, device=device), 2e-2)
+    assert_same_step(model, plain, images(4, 3, 64, 64, device=device), 2e-2)
 
 
 def test_gradients_stay_channels_last():

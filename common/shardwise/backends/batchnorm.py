@@ -28,7 +28,7 @@ def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: P
                 f"{name} is a {type(layer).__name__}, a BatchNorm with a forward of its own, which cannot be "
                 "synchronised. Use torch's BatchNorm as a layer inside it, or set sync_batchnorm to false."
             )
-        layer.forward = partial(_synchronised, layer, counts, clock)
+        layer.forward = partial(_synchronised, layer, counts, clock)  # type: ignore[method-assign]
 
 
 def allow_low_precision(model: nn.Module) -> None:

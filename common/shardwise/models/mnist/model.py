@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.mnist.config import MNISTConfig
-from shardwise.models.mnist.layers import FastDropout, FastLinear, WinogradConv2d
+from shardwise.models.mnist.layers import FastDropout, FastLinear, GreyConv2d, WinogradConv2d, flatten
 
 _IMAGE = (1, 28, 28)
 _POOLED_PIXELS = 12 * 12
@@ -17,7 +17,7 @@ class MNISTNet(nn.Module):
     def __init__(self, config: MNISTConfig, classes: int) -> None:
         super().__init__()
         first, second = config.channels
-        self.conv1 = nn.Conv2d(1, first, 3)
+        self.conv1 = GreyConv2d(first)
         self.bn1 = nn.BatchNorm2d(first)
         self.conv2 = WinogradConv2d(first, second, 3)
         self.bn2 = nn.BatchNorm2d(second)
@@ -25,7 +25,7 @@ class MNISTNet(nn.Module):
         self.fc1 = FastLinear(second * _POOLED_PIXELS, config.hidden)
         self.dropout2 = FastDropout(config.linear_dropout)
         self.fc2 = nn.Linear(config.hidden, classes)
-        self._no_split_modules = [type(self.conv2).__name__, type(self.fc1).__name__]
+        self._no_split_modules = [WinogradConv2d.__name__, FastLinear.__name__]
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1:] != _IMAGE:
@@ -33,6 +33,6 @@ class MNISTNet(nn.Module):
         # With one channel both layouts are the same memory, and the strides alone decide that of all that follows.
         x = images.reshape(-1, 28, 28, 1).permute(0, 3, 1, 2)
         x = self.bn1(self.conv1(x)).relu_()
-        x = F.max_pool2d(self.bn2(self.conv2(x)), 2).flatten(1).relu()  # the same as ReLU first, on a quarter as much
+        x = flatten(F.max_pool2d(self.bn2(self.conv2(x)), 2)).relu()  # the same as ReLU first, on a quarter as much
         x = self.fc1(self.dropout1(x)).relu()
         return self.fc2(self.dropout2(x))

@@ -1,7 +1,7 @@
 """3x3 convolutions by Winograd's F(4x4, 3x3), in a quarter of the multiplications that torch's CPU kernels take.
 
 An image is cut into overlapping 6x6 tiles. In the transformed space the convolution is one matrix product over channels
-for each of a tile's 36 entries, and the transforms are matrix products too.
+for each of a tile's 36 entries, and the transforms are sparse matrices that mix whole pixels.
 """
 
 from functools import cache, lru_cache
@@ -40,11 +40,8 @@ def _transforms(dtype: torch.dtype) -> tuple[Tensor, ...]:
         return torch.tensor([*rows, at_infinity], dtype=torch.float64, device="cpu")
 
     matrices = (evaluation(6).inverse().T.contiguous(), evaluation(3), evaluation(4).T.contiguous())
-    return tuple(torch.kron(matrix, matrix).to(dtype) for matrix in matrices)
-
-
-def _transform(matrix: Tensor, tiles: Tensor) -> Tensor:
-    return (matrix.contiguous() @ tiles.flatten(1)).view(-1, *tiles.shape[1:])
+    exact = (matrix.where(matrix.abs() > 1e-12, 0) for matrix in matrices)  # the inverse's zeros carry rounding
+    return tuple(torch.kron(matrix, matrix).to(dtype) for matrix in exact)
 
 
 def _transform_kernels(kernels: Tensor) -> Tensor:
@@ -52,44 +49,59 @@ def _transform_kernels(kernels: Tensor) -> Tensor:
     return (_transforms(kernels.dtype)[1] @ kernels.reshape(-1, 9).T).view(36, *kernels.shape[:2])
 
 
-class _Tiling:
-    """Moves pixels between NHWC images and squares at every fourth pixel, shaped (entries, tiles, channels).
+class _SparseMatrix:
+    """Multiplies through an embedding bag, whose kernel keeps a row's sum in registers. torch.sparse is far slower."""
 
-    An embedding bag is torch's fastest copy of short rows. It also sums overlaps, and an empty bag is the padding.
+    def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, height: int) -> None:
+        order = rows.argsort(stable=True)
+        self._columns, self._values = columns[order].int(), values[order]
+        self._starts = F.pad(rows.bincount(minlength=height).cumsum(0), (1, 0)).int()
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        return torch.embedding_bag(
+            dense.detach(), self._columns, self._starts, per_sample_weights=self._values, include_last_offset=True
+        )[0]
+
+
+class _Tiling:
+    """The linear map from NHWC images to their transformed tiles, shaped (36, tiles, channels), and its transpose.
+
+    Inputs have tiles of side 6, and outputs of side 4. Padding and overhang are terms that the map leaves out.
     """
 
-    def __init__(self, images: int, height: int, width: int, side: int, padding: int) -> None:
-        self._entries = side * side
-        rows, columns = (4 * ceil((n + 2 * padding - side + 4) / 4) + side - 4 for n in (height, width))
-        numbers = torch.arange(images * height * width, dtype=torch.int32, device="cpu").view(images, height, width)
-        padded = F.pad(numbers, (padding, columns - width - padding, padding, rows - height - padding), value=-1)
-        pixels = padded.unfold(1, side, 4).unfold(2, side, 4).permute(3, 4, 0, 1, 2).flatten()
-        inside = pixels >= 0
-        self._pixels, self._entry_starts = pixels[inside], _starts(inside)
-        self._places = inside.nonzero()[self._pixels.argsort(stable=True), 0].int()
-        self._pixel_starts = _starts(self._pixels.bincount())
+    def __init__(self, shape: torch.Size, side: int, padding: int, dtype: torch.dtype) -> None:
+        self._shape = shape
+        below, right = (padding + (side - n - 2 * padding) % 4 for n in shape[1:])
+        numbers = torch.arange(shape.numel(), device="cpu").view(shape)
+        padded = F.pad(numbers, (padding, right, padding, below), value=-1)
+        squares = padded.unfold(1, side, 4).unfold(2, side, 4).reshape(-1, side * side).T
+        tiles = squares.shape[1]
+        slots = tiles | 1  # an even count can put all 36 entries of a tile in one set of the cache
+        matrix = _transforms(dtype)[0] if side == 6 else _transforms(dtype)[2].T
+        entries, places = matrix.nonzero().T
+        inside = squares[places] >= 0
+        pixels = squares[places][inside]
+        rows = (entries[:, None] * slots + torch.arange(tiles, device="cpu"))[inside]
+        values = matrix[entries, places, None].expand_as(inside)[inside]
+        self._cut = _SparseMatrix(rows, pixels, values, 36 * slots)
+        self._join = _SparseMatrix(pixels, rows, values, shape.numel())
 
     def cut(self, images: Tensor) -> Tensor:
-        rows = _sum_bags(images.flatten(0, 2), self._pixels, self._entry_starts)
-        return rows.view(self._entries, -1, images.shape[3])
+        return (self._cut @ images.flatten(0, 2)).unflatten(0, (36, -1))
 
-    def join(self, tiles: Tensor, images: Tensor) -> None:
-        rows, pixels = tiles.flatten(0, 1), images.view(-1, images.shape[3])
-        if len(self._places) == len(pixels):
-            torch.index_select(rows, 0, self._places, out=pixels)
-        else:
-            pixels.copy_(_sum_bags(rows, self._places, self._pixel_starts))
+    def join(self, tiles: Tensor) -> Tensor:
+        return (self._join @ tiles.flatten(0, 1)).unflatten(0, self._shape)
 
 
-_tiling = lru_cache(maxsize=256)(_Tiling)
+_cached_tiling = lru_cache(maxsize=64)(_Tiling)
 
 
-def _starts(sizes: Tensor) -> Tensor:
-    return F.pad(sizes.cumsum(0), (1, 0)).int()
+def _input_tiling(images: Tensor, padding: int) -> _Tiling:
+    return _cached_tiling(images.shape[:3], 6, padding, images.dtype)
 
 
-def _sum_bags(rows: Tensor, members: Tensor, starts: Tensor) -> Tensor:
-    return torch.embedding_bag(rows.detach(), members, starts, include_last_offset=True)[0]
+def _output_tiling(images: Tensor) -> _Tiling:
+    return _cached_tiling(images.shape[:3], 4, 0, images.dtype)
 
 
 def _chunks(batch: Tensor, size: int) -> tuple[Tensor, ...]:
@@ -103,24 +115,25 @@ def _chunk_size(y: Tensor, kernels: Tensor) -> int:
     return ceil(len(y) / ceil(len(y) * image_bytes / budget))
 
 
-def _new_channels_last(like: Tensor, *shape: int) -> Tensor:
+def new_channels_last(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, keeps_tiles: bool) -> Tensor:
-        y = _new_channels_last(x, len(x), len(weight), *(side + 2 * padding - 2 for side in x.shape[2:]))
-        into, _, back = _transforms(x.dtype)
+        y = new_channels_last(x, len(x), len(weight), *(side + 2 * padding - 2 for side in x.shape[2:]))
         kept = []
         with fast_products(x.device):
             kernels = _transform_kernels(weight).mT
             size = _chunk_size(y, kernels)
             for images, results in zip(_chunks(x, size), _chunks(y, size), strict=True):
-                tiles = _transform(into, _tiling(*images.shape[:3], 6, padding).cut(images))
-                _tiling(*results.shape[:3], 4, 0).join(_transform(back, tiles.bmm(kernels)), results)
-                if bias is not None:
-                    results.add_(bias)
+                tiles = _input_tiling(images, padding).cut(images)
+                sums = _output_tiling(results).join(tiles.bmm(kernels))
+                if bias is None:
+                    results.copy_(sums)
+                else:
+                    torch.add(sums, bias, out=results)
                 if keeps_tiles:
                     kept.append(tiles)
         # Not the transformed kernels, which a sharded model would then hold whole.
@@ -133,22 +146,22 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *kept = ctx.saved_tensors
         shape, size, padding = ctx.layout
-        into, of_kernel, back = _transforms(grad.dtype)
-        grad_x = _new_channels_last(grad, *shape) if ctx.needs_input_grad[0] else None
+        grad_x = new_channels_last(grad, *shape) if ctx.needs_input_grad[0] else None
         grad_bias = grad.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         grad_kernels = grad_weight = None
         with fast_products(grad.device):
             kernels = _transform_kernels(weight)
             for number, results in enumerate(_chunks(grad, size)):
-                tiles = _transform(back.T, _tiling(*results.shape[:3], 4, 0).cut(results))
+                tiles = _output_tiling(results).cut(results)
                 if grad_bias is not None:
                     grad_bias += results.flatten(0, 2).sum(0)
                 if kept:
-                    part = tiles.mT.bmm(kept[number])
+                    part = kept[number].mT.bmm(tiles)
                     grad_kernels = part if grad_kernels is None else grad_kernels.add_(part)
                 if grad_x is not None:
                     images = grad_x.permute(0, 2, 3, 1).narrow(0, number * size, len(results))
-                    _tiling(*images.shape[:3], 6, padding).join(_transform(into.T, tiles.bmm(kernels)), images)
+                    images.copy_(_input_tiling(images, padding).join(tiles.bmm(kernels)))
             if grad_kernels is not None:
-                grad_weight = _transform(of_kernel.T, grad_kernels).permute(1, 2, 0).contiguous().view(weight.shape)
+                taps = _transforms(grad.dtype)[1].T @ grad_kernels.flatten(1)
+                grad_weight = taps.view(3, 3, -1, len(weight)).permute(3, 2, 0, 1).contiguous()
         return grad_x, grad_weight, grad_bias, None, None
