@@ -1,7 +1,11 @@
-"""The run folder: who may write to it, and the records that lie in it. Rank 0 alone uses it."""
+"""The run folder: who may write to it, and the records that lie in it.
+
+Of a job, rank 0 alone uses it. `shardwise compare` reads through it too, so it must import without torch.
+"""
 
 import fcntl
 import json
+import os
 import time
 from pathlib import Path
 from typing import IO, Any
@@ -9,7 +13,6 @@ from typing import IO, Any
 import psutil
 import yaml
 
-from shardwise.checkpoints.model_file import MODEL_FILE
 from shardwise.errors import ShardwiseError
 from shardwise.files import write_json, write_text
 from shardwise.run.experiment import check_same_experiment
@@ -27,13 +30,40 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
-        self.model = path / MODEL_FILE
         self.metrics = path / "metrics.jsonl"
+        self.times = path / "times.jsonl"
         self.summary = path / "summary.json"
         self.log = path / "train.log"
         self._record = path / "run.json"
         self._config = path / "config.yaml"
+        self._launch = path / "launch.yaml"
+        self._lock_file = path / ".lock"
         self._lock: IO[str] | None = None
+
+    @property
+    def model(self) -> Path:
+        from shardwise.checkpoints.model_file import MODEL_FILE  # brings torch with it
+
+        return self.path / MODEL_FILE
+
+    def has_records(self) -> bool:
+        return any(path.is_file() for path in (self._record, self.metrics, self.summary))
+
+    def is_in_use(self) -> bool | None:
+        """Whether a job holds the folder; None if the file system cannot say. Only asks, so no job is refused."""
+        if self._lock and not self._lock.closed:  # closing a second handle would drop this process's lock
+            return True
+        try:
+            with self._lock_file.open("rb") as file:
+                try:
+                    os.lockf(file.fileno(), os.F_TEST, 0)
+                except (BlockingIOError, PermissionError):
+                    return True
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return None
+        return False
 
     def claim(self, config: dict[str, Any], identity: dict[str, Any] | None = None) -> None:
         """Take the folder for this job, if it is free and holds nothing or the same experiment. Changes no record."""
@@ -65,17 +95,23 @@ class RunFolder:
         """The recipe, its config and what it exported; nothing if this is no run."""
         return _read_json(self._record) if self._record.exists() else {}
 
+    def read_config(self) -> dict[str, Any]:
+        return _read_yaml(self._config) if self._config.exists() else {}
+
+    def read_launch(self) -> dict[str, Any]:
+        return _read_yaml(self._launch) if self._launch.exists() else {}
+
     def write_records(self, about: dict[str, Any], identity: dict[str, Any], launch: dict[str, Any]) -> None:
         write_json(self._record, {"format": FORMAT, **about, "identity": identity})
         write_text(self._config, yaml.safe_dump(about["config"], sort_keys=False, allow_unicode=True))
-        write_text(self.path / "launch.yaml", yaml.safe_dump(launch, sort_keys=False, allow_unicode=True))
+        write_text(self._launch, yaml.safe_dump(launch, sort_keys=False, allow_unicode=True))
 
     def _take_lock(self) -> None:
         """The system drops the lock with the process, so a killed job leaves none behind."""
         if self._lock:
             return
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self.path / ".lock").open("a")
+        self._lock = self._lock_file.open("a")
         try:
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
@@ -84,6 +120,19 @@ class RunFolder:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        return _mapping(path, json.loads(path.read_bytes()))
     except ValueError as error:
         raise ShardwiseError(f"{path} is damaged: {error}") from error
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        return _mapping(path, yaml.safe_load(path.read_bytes()))
+    except yaml.YAMLError as error:
+        raise ShardwiseError(f"{path} is damaged: it is not YAML.") from error
+
+
+def _mapping(path: Path, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ShardwiseError(f"{path} is damaged: it holds no mapping.")
+    return value

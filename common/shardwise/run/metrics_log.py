@@ -1,20 +1,37 @@
 """metrics.jsonl."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from shardwise.files import write_text
 
+_BYTES_AT_ONCE = 2**16
+
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
+    return list(iter_rows(path))
+
+
+def iter_rows(path: Path) -> Iterator[dict[str, Any]]:
     """Every whole row. A kill can leave the last one torn."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        while lines := file.readlines(_BYTES_AT_ONCE):
+            yield from (row for row in _parse(lines) if isinstance(row, dict))
+
+
+def _parse(lines: list[bytes]) -> list[Any]:
+    """One call for many lines is several times faster than a call for each."""
+    with suppress(ValueError):
+        return json.loads(b"[" + b",".join(lines) + b"]")
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
+    for line in lines:
+        with suppress(ValueError):
             rows.append(json.loads(line))
-        except ValueError:
-            continue
     return rows
 
 
