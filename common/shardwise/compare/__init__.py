@@ -1,9 +1,20 @@
-"""Run folders side by side. Nothing here imports torch."""
+"""Run folders side by side. Nothing here imports torch, and only the page imports matplotlib."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+DEFAULT_TOLERANCE = 1e-4
+
 
 def compare_runs(runs: Sequence[Path], report: Path | None = None) -> str:
     """The comparison as text. With `report`, also write it there as a page. A folder of runs stands for its runs."""
-    return "\n".join(map(str, runs))
+    # Imported here, since every `shardwise` command loads this package for its flags.
+    from shardwise.compare.comparison import compare
+    from shardwise.compare.text import as_text
+
+    comparison = compare(runs)
+    if report is not None:
+        from shardwise.compare.page import write_page
+
+        write_page(comparison, report)
+    return as_text(comparison)
