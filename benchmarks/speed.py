@@ -42,6 +42,21 @@ WORKLOADS = {
         ["benchmarks/stock_lstm.py", "--streams=8", "--words=33278", "--steps=80"],
         lstm_recipe(streams=8, steps=300),
     ),
+    "mnist": Workload(
+        "MNIST CNN, batch 32",
+        2.2,
+        ["benchmarks/stock_mnist.py", "--batch=32", "--steps=200"],
+        ["recipes/mnist.py", "--data.generated_train_samples=16000", "--batch_size=32", "--stop_at_step=400"],
+    ),
+    "resnet": Workload(
+        "ResNet-50 at 224, batch 16",
+        1.4,
+        ["benchmarks/stock_resnet.py", "--batch=16", "--steps=5"],
+        [
+            *("recipes/resnet.py", "--config=recipes/configs/resnet/imagenet_size.yaml"),
+            *("--data.generated_train_samples=160", "--batch_size=16", "--stop_at_step=7"),
+        ],
+    ),
     "graphcast": Workload(
         "GraphCast, grid 37x72, mesh 3, width 128, 8 steps, 186 -> 83 channels, batch 1",
         1.8,

@@ -32,7 +32,7 @@ BIN = Path(sys.executable).parent
 
 
 def launcher(name, ranks=2, *flags):
-    """The start of a command: for python, mpirun, torchrun, deepspeed, a shipped backend, or the path of a launcher config."""
+    """The start of a command: for python, mpirun, torchrun, deepspeed, a shipped backend, or a launcher config."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

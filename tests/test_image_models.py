@@ -17,9 +17,10 @@ from shardwise import ShardwiseError, traffic
 from shardwise.backends.batchnorm import allow_low_precision, synchronise_batchnorm
 from shardwise.backends.blocks import compile_blocks, find_blocks, recompute_blocks
 from shardwise.clock import PhaseClock
-from shardwise.models.mnist import MNISTConfig, MNISTNet, winograd
-from shardwise.models.mnist.layers import FastDropout, WinogradConv2d
+from shardwise.models.mnist import MNISTConfig, MNISTNet
 from shardwise.models.resnet import ResNetConfig, build_classifier
+from shardwise.models.vision import winograd
+from shardwise.models.vision.layers import FastDropout, WinogradConv2d
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY = {"name": "resnet18", "layers": [1, 1, 1, 1], "width": 4, "zero_init_residual": False}

@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+from shardwise.checkpoints import MODEL_FILE
 from shardwise.compare import command as compare
 from shardwise.errors import ShardwiseError
 from shardwise.scaffold import copy_starter_files
@@ -74,7 +75,7 @@ def _init(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from shardwise.checkpoints.model_file import MODEL_FILE, read_description
+    from shardwise.checkpoints.model_file import read_description
 
     model_file = arguments.run / MODEL_FILE
     description = read_description(model_file) if model_file.is_file() else {}

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
-from shardwise.backends.batchnorm import synchronise_batchnorm
+from shardwise.backends.batchnorm import allow_low_precision, synchronise_batchnorm
 from shardwise.backends.blocks import compile_blocks, compile_options, recompute_blocks
 from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, STAGES, Claims
 from shardwise.backends.launcher import find_launcher
@@ -130,7 +130,7 @@ class Accelerator(accelerate.Accelerator):
         self.clock = PhaseClock(self.device)
         self.sorting = Sorting(sorter, sorter_workers, sorter_unit, self.clock) if sorter else None
         # CD-GraB needs each unit's own gradient, so there a unit is normalised alone, on whichever rank.
-        self._syncs_batchnorm = sync_batchnorm and sorter != "CD-GraB"
+        self.syncs_batchnorm = sync_batchnorm and sorter != "CD-GraB"
         self.loaders: list[ShardedLoader] = []
         self.schedulers: list[LRScheduler] = []
         self.micro_batch: MicroBatch | None = None
@@ -194,13 +194,16 @@ class Accelerator(accelerate.Accelerator):
         if self.sorting and not self.loaders:
             raise ShardwiseError("With a sorter, prepare the training loader before the model, or together with it.")
         self.backend.before_prepare(self, model, optimizer, self.loaders[0].plan if self.loaders else None)
-        if self._syncs_batchnorm and self.num_processes > 1 and not self.backend.steps_whole_batches:
+        if self.syncs_batchnorm and self.num_processes > 1 and not self.backend.steps_whole_batches:
             synchronise_batchnorm(model, lambda: self.micro_batch is None or self.micro_batch.samples > 0, self.clock)
+        needs_autocast = self.mixed_precision in DTYPES and self.backend.needs_autocast
+        if needs_autocast:
+            allow_low_precision(model)
         if self._compile is not None:
             compile_blocks(model, self._compile)
         if self.recomputes:
             recompute_blocks(model)
-        if self.mixed_precision in DTYPES and self.backend.needs_autocast:
+        if needs_autocast:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         self.backend.after_prepare(*super().prepare(*self.backend.to_prepare()))
         if self.sorting:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate import DistributedDataParallelKwargs
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.backends.base import Backend
@@ -29,6 +30,9 @@ class DDP(Backend):
 
     def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
         super().after_prepare(model, optimizer)
+        norms = [layer for layer in self.module.modules() if isinstance(layer, _BatchNorm)]
+        if self.accelerator.syncs_batchnorm and {*self.module.buffers()} == {b for n in norms for b in n.buffers()}:
+            self.model.broadcast_buffers = False  # they are equal already
         self.reducer.attach(self.module, self.current_loss_scale)
         self.model.register_comm_hook(None, self._average)
 

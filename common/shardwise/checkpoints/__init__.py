@@ -1,1 +1,3 @@
 """The backend-neutral checkpoint. docs/checkpoint-format.md specifies it."""
+
+MODEL_FILE = "model.safetensors"

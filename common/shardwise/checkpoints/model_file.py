@@ -10,10 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
+from shardwise.checkpoints import MODEL_FILE
 from shardwise.checkpoints.store import Checkpoint
 from shardwise.files import replacing
 
-MODEL_FILE = "model.safetensors"
 FORMAT = 1
 
 

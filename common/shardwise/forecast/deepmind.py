@@ -14,7 +14,8 @@ import xarray as xr
 import yaml
 from safetensors.torch import save
 
-from shardwise.checkpoints.model_file import FORMAT, MODEL_FILE
+from shardwise.checkpoints import MODEL_FILE
+from shardwise.checkpoints.model_file import FORMAT
 from shardwise.data.era5.names import describe
 from shardwise.data.weather import WeatherTask
 from shardwise.data.weather.forcings import FORCINGS

@@ -13,6 +13,7 @@ from typing import IO, Any
 import psutil
 import yaml
 
+from shardwise.checkpoints import MODEL_FILE
 from shardwise.errors import ShardwiseError
 from shardwise.files import write_json, write_text
 from shardwise.run.experiment import check_same_experiment
@@ -30,6 +31,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
+        self.model = path / MODEL_FILE
         self.metrics = path / "metrics.jsonl"
         self.times = path / "times.jsonl"
         self.summary = path / "summary.json"
@@ -39,12 +41,6 @@ class RunFolder:
         self._launch = path / "launch.yaml"
         self._lock_file = path / ".lock"
         self._lock: IO[str] | None = None
-
-    @property
-    def model(self) -> Path:
-        from shardwise.checkpoints.model_file import MODEL_FILE  # brings torch with it
-
-        return self.path / MODEL_FILE
 
     def has_records(self) -> bool:
         return any(path.is_file() for path in (self._record, self.metrics, self.summary))

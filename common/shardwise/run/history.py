@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.backends.base import Backend
-from shardwise.checkpoints.model_file import MODEL_FILE, export_model, read_description
+from shardwise.checkpoints import MODEL_FILE
+from shardwise.checkpoints.model_file import export_model, read_description
 from shardwise.checkpoints.store import MANIFEST, Checkpoint, CheckpointStore, find_damage
 from shardwise.checkpoints.tensors import TensorReader
 from shardwise.checkpoints.training_state import TrainingState

@@ -34,7 +34,7 @@ class Journal:
         self._display: ProgressDisplay | None = None
         if accelerator.is_main_process:
             metrics_log.rewind(folder.metrics, progress.step, progress.epochs_done)
-            self._timeline = Timeline(folder.path / "times.jsonl", progress.step)
+            self._timeline = Timeline(folder.times, progress.step)
             self._trackers = Trackers(config.trackers, folder.path, folder.read_about(), progress.step)
             self._display = ProgressDisplay(progress.step, config.epochs * len(accelerator.loaders[0]), config.epochs)
 

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.mnist.config import MNISTConfig
-from shardwise.models.mnist.layers import FastDropout, FastLinear, GreyConv2d, WinogradConv2d, flatten
+from shardwise.models.vision.layers import FastDropout, FastLinear, GreyConv2d, WinogradConv2d, flatten
 
 _IMAGE = (1, 28, 28)
 _POOLED_PIXELS = 12 * 12

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from shardwise.models.mnist.layers import WinogradConv2d
+from shardwise.models.vision.layers import WinogradConv2d
 
 
 def use_fast_layers(model: nn.Module) -> None:

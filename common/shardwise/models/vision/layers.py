@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from shardwise.models.mnist import winograd
 from shardwise.models.onednn import fast_products, is_faster_and_exact
+from shardwise.models.vision import winograd
 
 _DRAWS = 2**16
 _HAS_FAST_BAGS = "fbgemm" in torch.backends.quantized.supported_engines
