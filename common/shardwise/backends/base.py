@@ -142,7 +142,10 @@ class Backend:
         return tensor
 
     def step(self) -> None:
-        self._stock_optimizer.step()
+        if self.accelerator.scaler:
+            self._stock_optimizer.step()
+        else:  # Accelerate's wrapper searches the import path twice in every step
+            self.optimizer.step()
 
     def train_batch(self, batch: WholeBatch, loss_of: Callable[[Any, Any], Tensor]) -> Tensor:
         raise NotImplementedError

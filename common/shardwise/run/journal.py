@@ -33,7 +33,8 @@ class Journal:
         self._plotted_at = time.monotonic()
         self._display: ProgressDisplay | None = None
         if accelerator.is_main_process:
-            metrics_log.rewind(folder.metrics, progress.step, progress.epochs_done)
+            kept = metrics_log.rows_up_to(folder.metrics, progress.step, progress.epochs_done)
+            self._rows = metrics_log.RowWriter(folder.metrics, kept)
             self._timeline = Timeline(folder.times, progress.step)
             self._trackers = Trackers(config.trackers, folder.path, folder.read_about(), progress.step)
             self._display = ProgressDisplay(progress.step, config.epochs * len(accelerator.loaders[0]), config.epochs)
@@ -54,7 +55,7 @@ class Journal:
                 self._plot()
 
     def _log(self, row: dict[str, Any]) -> None:
-        metrics_log.append_row(self._folder.metrics, row)
+        self._rows.append(row)
         self._trackers.log(row)
 
     def flush(self) -> None:

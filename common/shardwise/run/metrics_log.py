@@ -1,7 +1,7 @@
 """metrics.jsonl."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,17 @@ def _parse(lines: list[bytes]) -> list[Any]:
     return rows
 
 
-def append_row(path: Path, row: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
+class RowWriter:
+    """Starts the file with the rows that are kept, and hands each further one to the system at once."""
+
+    def __init__(self, path: Path, kept: Iterable[dict[str, Any]]) -> None:
+        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def append(self, row: dict[str, Any]) -> None:
+        self._file.write(json.dumps(row) + "\n")
 
 
-def rewind(path: Path, step: int, epochs_done: int) -> None:
-    """Drop the rows that the run is about to write again."""
-    kept = (r for r in read_rows(path) if r["step"] <= step and ("loss" in r or r["epoch"] <= epochs_done))
-    write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
+def rows_up_to(path: Path, step: int, epochs_done: int) -> Iterator[dict[str, Any]]:
+    """Without those that a run resumed there is about to write again."""
+    return (row for row in iter_rows(path) if row["step"] <= step and ("loss" in row or row["epoch"] <= epochs_done))

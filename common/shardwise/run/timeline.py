@@ -3,12 +3,10 @@
 Apart from metrics.jsonl, whose rows are the same for a run that was resumed as for one that was not.
 """
 
-import json
 import time
 from pathlib import Path
 
-from shardwise.files import write_text
-from shardwise.run.metrics_log import append_row, read_rows
+from shardwise.run.metrics_log import RowWriter, read_rows
 
 _SECONDS_BETWEEN_ROWS = 1.0
 
@@ -17,13 +15,12 @@ class Timeline:
     def __init__(self, path: Path, resumed_step: int) -> None:
         kept = [row for row in read_rows(path) if resumed_step and row["step"] <= resumed_step]
         kept = kept or [{"step": resumed_step, "seconds": 0.0}]
-        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
-        self._path, self._noted_at = path, time.monotonic()
+        self._rows, self._noted_at = RowWriter(path, kept), time.monotonic()
         self._origin = self._noted_at - kept[-1]["seconds"]
 
     def note(self, step: int) -> None:
         self._noted_at = time.monotonic()
-        append_row(self._path, {"step": step, "seconds": round(self._noted_at - self._origin, 3)})
+        self._rows.append({"step": step, "seconds": round(self._noted_at - self._origin, 3)})
 
     def note_if_due(self, step: int) -> None:
         if time.monotonic() - self._noted_at >= _SECONDS_BETWEEN_ROWS:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
@@ -118,8 +119,8 @@ class FastDropout(nn.Dropout):
         dropped = round(self.p * _DRAWS)
         if not (self.training and 0 < dropped < _DRAWS and _is_eager_on_cpu(x)):
             return super().forward(x)
-        words = x.new_empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-        draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+        bits = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))  # so torch's state alone decides the mask
+        draws = torch.from_numpy(bits.random_raw((x.numel() + 3) // 4).view(np.int16))[: x.numel()].view(x.shape)
         return x * draws.ge_(dropped - _DRAWS // 2).to(x.dtype).mul_(_DRAWS / (_DRAWS - dropped))
 
 
