@@ -14,7 +14,7 @@ def copy_starter_files(folder: Path) -> None:
         folder / source.relative_to(STARTER): source
         for part in STARTER.iterdir()
         for source in part.rglob("*")
-        if source.suffix in (".py", ".yaml", ".json")
+        if source.suffix in (".py", ".yaml", ".json", ".sbatch") or source.name == "hostfile"
     }
     changed = [
         str(copy) for copy, source in sources.items() if copy.exists() and copy.read_bytes() != source.read_bytes()

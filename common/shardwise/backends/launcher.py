@@ -5,6 +5,7 @@ command line and config file are read here.
 """
 
 import os
+import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -94,6 +95,16 @@ def local_rank() -> int:
 
 def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))
+
+
+def several_machines() -> bool:
+    """Going by the launch, so that two launchers count as two machines wherever they run."""
+    told = "LOCAL_WORLD_SIZE" in os.environ or "LOCAL_SIZE" in os.environ
+    return told and int(os.environ.get("WORLD_SIZE", 1)) > local_ranks()
+
+
+def machine_name() -> str:
+    return socket.gethostname()
 
 
 @cache

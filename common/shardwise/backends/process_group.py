@@ -1,13 +1,19 @@
 """Joins the ranks, in the cases where Accelerate would not do it as needed."""
 
 import os
+import time
 
 import torch
 import torch.distributed as dist
 
+from shardwise.backends.launcher import several_machines
+from shardwise.backends.network import choose_gloo_interface, own_address
 from shardwise.errors import ShardwiseError
 
 _LIBRARIES = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
+
+address: str | None = None
+"""Where the other machines reach this one, once ranks on several have joined."""
 
 
 def check_library(library: str | None, on_cpu: bool) -> None:
@@ -20,13 +26,39 @@ def check_library(library: str | None, on_cpu: bool) -> None:
 
 def join_ranks(library: str | None, on_cpu: bool) -> None:
     """torchrun keeps its store across restarts, so new ranks would read the dead ranks' addresses from it."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    if dist.is_initialized() or (attempt == "0" and library is None):
+    global address
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if dist.is_initialized() or not (restarted or library or several_machines()):
         return
     store, rank, ranks = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"attempt{_agree_on_attempt(store, rank, ranks)}", store)
+    if several_machines():
+        address = own_address(store, rank, ranks)
+        choose_gloo_interface(address)
     device = _device(on_cpu)
     libraries = "gloo" if on_cpu or library == "gloo" else f"cpu:gloo,{device}:{_LIBRARIES[device]}"
-    dist.init_process_group(libraries, store=dist.PrefixStore(f"attempt{attempt}", store), rank=rank, world_size=ranks)
+    dist.init_process_group(libraries, store=store, rank=rank, world_size=ranks)
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, ranks: int) -> int:
+    """Each machine's torchrun counts only its own failures, so rank 0 numbers the attempt.
+
+    The others ask with a ticket that no earlier rank has had, so that they cannot read an old answer.
+    """
+    if rank:
+        attempt = int(store.get(f"shardwise/answer/{store.add('shardwise/tickets', 1)}"))
+        store.add(f"shardwise/joined/{attempt}", 1)
+        return attempt
+    attempt, answered = store.add("shardwise/attempts", 1), 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (joined := 1 + store.add(f"shardwise/joined/{attempt}", 0)) < ranks:
+        if time.monotonic() > deadline:
+            raise ShardwiseError(f"Only {joined} of {ranks} ranks have joined. See the other machines' output.")
+        while answered < store.add("shardwise/tickets", 0):
+            answered += 1
+            store.set(f"shardwise/answer/{answered}", str(attempt))
+        time.sleep(0.02)
+    return attempt
 
 
 def _device(on_cpu: bool) -> str:

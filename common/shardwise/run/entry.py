@@ -13,11 +13,11 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from shardwise.backends.launcher import find_launcher, local_rank
+from shardwise.backends.launcher import find_launcher, local_rank, several_machines
 from shardwise.config import Config, parse_config
 from shardwise.errors import ShardwiseError
 from shardwise.run.console import start_logging
-from shardwise.run.stopping import Stop, another_rank_ends, follow_launcher, follow_other_ranks
+from shardwise.run.stopping import Stop, another_rank_ends, follow_launcher, follow_other_ranks, lost_contact
 
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
 _SECONDS_FOR_RANK_0_TO_REPORT = 20  # it has most likely met the same error
@@ -64,18 +64,24 @@ def _report_once(error: Exception) -> None:
     if isinstance(error, ShardwiseError | OSError):
         logger.error("%s", error)
     elif isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER):
-        logger.error("Rank %s lost contact with another rank, which has died.", rank)
+        logger.error(lost_contact())
     else:
         logger.error("Rank %s failed.", rank, exc_info=error)
+    if several_machines():
+        time.sleep(1)  # the store may go with this rank, and the others have yet to learn that the cause was shown
 
 
 def _is_first_to_fail() -> bool:
     """Ranks that are not first linger, since their exit would make the launcher kill the one that is reporting."""
     if not dist.is_initialized():
         return not local_rank() or not another_rank_ends(find_launcher(), _SECONDS_FOR_RANK_0_TO_REPORT)
-    with suppress(dist.DistError):  # the store has gone with the rank that kept it
-        key = f"shardwise/failures/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        if dist.distributed_c10d._get_default_store().add(key, 1) == 1:
+    if several_machines() and dist.get_rank():
+        time.sleep(0.3)  # an error that all ranks meet belongs in the first machine's output
+    try:
+        if dist.distributed_c10d._get_default_store().add("shardwise/failures", 1) == 1:
+            return True
+    except dist.DistError:  # the store has gone with the rank or the machine that kept it
+        if several_machines() and not local_rank():
             return True
     time.sleep(1)
     return False

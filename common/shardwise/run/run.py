@@ -26,6 +26,8 @@ from shardwise.run.console import log_to_file
 from shardwise.run.folder import RunFolder, new_folder_name
 from shardwise.run.history import History, describe_weights
 from shardwise.run.journal import Journal
+from shardwise.run.lifeline import Lifeline
+from shardwise.run.machines import check_same, check_shared
 from shardwise.run.pace import Pace
 from shardwise.run.profiling import Profiling
 from shardwise.run.progress import Best, Progress
@@ -54,8 +56,13 @@ class Run:
         self._started = self._in_epoch = self._in_batches = False
 
     def __enter__(self) -> Self:
+        self._lifeline, backend = Lifeline(), self._accelerator.backend
+        launch = {"recipe": self._recipe, "backend": backend.name, "precision": self._accelerator.mixed_precision}
+        check_same("options", launch | self._config.resolved())
+        check_same(f"settings for {backend.name}", backend.settings())
         # Before data and model are built, so that a clash is reported at once. A new folder waits for `start`.
         on_main_rank(lambda: self._folder.claim(self._config.resolved()) if self.folder.exists() else None)
+        check_shared(self.folder)
         return self
 
     def register(self, name: str, owner: Stateful) -> None:
@@ -84,6 +91,7 @@ class Run:
         if not accelerator.loaders or not len(accelerator.loaders[0]):
             raise ShardwiseError("There is no batch to train on. Prepare a training loader before run.start().")
         identity = json.loads(json.dumps({**identity, "steps_per_epoch": len(accelerator.loaders[0])}))
+        check_same("data", identity)
         on_main_rank(lambda: self._folder.claim(resolved, identity))
         previous = on_main_rank(self._folder.read_summary)
         if previous.get("status") == "finished" and previous["epochs"] >= config.epochs:
@@ -302,5 +310,7 @@ class Run:
                 self._agreement.settle()
                 raise self._diverged(self.progress.step + 1, str(error)) from error
         finally:
+            if error is None or isinstance(error, Stop):
+                self._lifeline.release()
             BEFORE_ABANDONING.clear()
             self._folder.release()

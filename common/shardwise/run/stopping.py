@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import NoReturn
 
 from shardwise.backends.launcher import Launcher, has_ended, local_ranks
 
@@ -77,6 +78,22 @@ def another_rank_ends(launcher: Launcher, seconds: float) -> bool:
     return True
 
 
+def lost_contact(peer: str = "another rank") -> str:
+    return (
+        f"Rank {os.environ.get('RANK', 0)} lost contact with {peer}, which has died or been cut off. "
+        "The same --output resumes from the last checkpoint."
+    )
+
+
+def abandon() -> NoReturn:
+    """End this rank from another thread."""
+    try:
+        for action in BEFORE_ABANDONING:
+            action()
+    finally:
+        os._exit(1)
+
+
 def follow_other_ranks(launcher: Launcher, done: threading.Event) -> None:
     """Exit soon after a rank on this machine has died, unless `done` is set.
 
@@ -89,11 +106,7 @@ def follow_other_ranks(launcher: Launcher, done: threading.Event) -> None:
         while not any(map(has_ended, workers)):
             time.sleep(0.5)
         if not done.wait(_SECONDS_TO_NOTICE_A_DEAD_RANK):
-            try:
-                for action in BEFORE_ABANDONING:
-                    action()
-            finally:
-                os._exit(1)
+            abandon()
 
     if len(workers) > 1:
         threading.Thread(target=watch, name="follow-ranks", daemon=True).start()

@@ -1,0 +1,11 @@
+# DDP: every rank holds the whole model and optimizer.
+# Launch it on every machine, with --machine_rank 0, 1, ...
+distributed_type: MULTI_GPU  # starts CPU ranks too
+num_machines: 2
+num_processes: 8  # over all machines
+main_process_ip: node0  # the name or address of machine 0
+main_process_port: 29500
+mixed_precision: 'no'  # or bf16, fp16
+dynamo_backend: 'no'  # or inductor, for torch.compile
+mpirun_config:  # Accelerate takes launcher flags from any section
+  quiet: true  # no traceback of the launcher's own below a recipe's message

@@ -1,0 +1,15 @@
+# FSDP2: parameters, gradients and optimizer state are sharded, and gathered a block at a time.
+# Launch it on every machine, with --machine_rank 0, 1, ...
+distributed_type: FSDP
+num_machines: 2
+num_processes: 8  # over all machines
+main_process_ip: node0  # the name or address of machine 0
+main_process_port: 29500
+fsdp_config:
+  fsdp_version: 2
+  fsdp_reshard_after_forward: true
+  fsdp_offload_params: false
+mixed_precision: 'no'  # or bf16, fp16
+dynamo_backend: 'no'  # or inductor, for torch.compile
+mpirun_config:  # Accelerate takes launcher flags from any section
+  quiet: true  # no traceback of the launcher's own below a recipe's message
