@@ -10,6 +10,7 @@ from pathlib import Path
 from shardwise.checkpoints import MODEL_FILE
 from shardwise.compare import command as compare
 from shardwise.errors import ShardwiseError
+from shardwise.experiments.command import add_sweep_arguments, add_tune_arguments
 from shardwise.scaffold import copy_starter_files
 
 # A module with `predict`, by the key that its recipe exports. Not by the recipe's name: users rename their copies.
@@ -30,6 +31,8 @@ def main() -> None:
     init.set_defaults(command=_init)
 
     compare.add_arguments(commands.add_parser("compare", help="show how runs differ, and whether their losses agree"))
+    add_sweep_arguments(commands.add_parser("sweep", help="run a recipe over a grid of settings, and compare the runs"))
+    add_tune_arguments(commands.add_parser("tune", help="find the fastest backend and micro-batch size that fit"))
 
     predict = commands.add_parser("predict", help="use a run's best model", argument_default=argparse.SUPPRESS)
     predict.add_argument("run", type=_path, metavar="RUN", help="the run folder")
@@ -60,7 +63,11 @@ def main() -> None:
     imports.add_argument("--output", type=_path, required=True, metavar="RUN", help="the new run folder")
     imports.set_defaults(command=_import_graphcast)
 
-    arguments = parser.parse_args()
+    arguments, unknown = parser.parse_known_args()
+    if "flags" in arguments:
+        arguments.flags = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         arguments.command(arguments)
     except (ShardwiseError, OSError) as error:

@@ -1,0 +1,81 @@
+"""A recipe's options, from YAML files and flags and back to flags, without importing the recipe."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwise.config import _load_yaml, _refuse_repeated_keys
+from shardwise.errors import ShardwiseError
+
+
+def user_path(text: object) -> Path:
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ShardwiseError(f"{text!r} is not a path.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+
+
+def existing_file(path: Path, what: str) -> Path:
+    if not path.is_file():
+        raise ShardwiseError(f"The {what} {path} {'is not a file' if path.exists() else 'does not exist'}.")
+    return path
+
+
+def read_mapping(path: Path, what: str) -> dict[str, Any]:
+    """As recipes read their configs: 1e-3 is a number, and a repeated key is an error."""
+    existing_file(path, what)
+    try:
+        text = path.read_text(encoding="utf-8-sig") + "\n"
+        values = _load_yaml(text, set())
+        if not isinstance(values, dict):
+            raise ShardwiseError("It must hold lines of the form `key: value`.")
+        root = yaml.compose(text)
+        for _, node in root.value if isinstance(root, yaml.MappingNode) else ():
+            for item in node.value if isinstance(node, yaml.SequenceNode) else ():
+                _refuse_repeated_keys(item)
+    except (ShardwiseError, yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+        raise ShardwiseError(f"{path}: {error}") from error
+    return values
+
+
+def dotted(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """`model: {rank: 1}` as `model.rank`. A mapping within a section is one value."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        is_section = isinstance(value, dict) and "." not in str(key)
+        for name, item in [(f"{key}.{k}", v) for k, v in value.items()] if is_section else [(str(key), value)]:
+            if name in flat:
+                raise ShardwiseError(f"{name} is given a second time.")
+            flat[name] = item
+    return flat
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return str(user_path(value)) if value.startswith("~") else value
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def as_flags(pairs: Sequence[tuple[str, Any]]) -> list[str]:
+    words = []
+    for key, value in pairs:
+        text = as_text(value)
+        words += [f"--{key}={text}"] if text[:1] in ("", "-") else [f"--{key}", text]
+    return words
+
+
+def read_flags(flags: Sequence[str]) -> list[tuple[str, str]]:
+    pairs, words = [], iter(flags)
+    for word in words:
+        key, joined, value = word.removeprefix("--").partition("=")
+        if not word.startswith("--") or not key:
+            raise ShardwiseError(f"{word!r} is neither a flag nor a flag's value.")
+        if not joined and (value := next(words, "--")).startswith("--"):
+            raise ShardwiseError(f"{word} is not a flag of this command. If it is the recipe's, it needs a value.")
+        if not value:
+            raise ShardwiseError(f"The value of --{key} is empty. Is a shell variable unset?")
+        pairs.append((key, value))
+    return pairs

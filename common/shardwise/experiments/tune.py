@@ -1,0 +1,121 @@
+"""`shardwise tune`: find the fastest backend and micro-batch size within a memory budget, and write them down."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import yaml
+
+from shardwise.cache import cache_folder
+from shardwise.errors import ShardwiseError
+from shardwise.experiments import machine
+from shardwise.experiments.child import Signals, say
+from shardwise.experiments.launcher import backend_file, deepspeed_file, launch_command, pasteable, read_backend
+from shardwise.experiments.options import as_flags, existing_file, read_flags
+from shardwise.experiments.search import Choice, Search, Trial, fastest, usable_backends
+from shardwise.experiments.trials import Interrupted, Trials
+
+_ROW = "{:<14}{:>5}{:>13}{:>11}{:>10}  {}"
+
+
+def tune(
+    recipe: Path, flags: Sequence[str], memory: int | None, output: Path | None, ranks: int | None, steps: int | None
+) -> int:
+    """Returns the exit status."""
+    existing_file(recipe, "recipe")
+    options = read_flags(flags)
+    if any(key == "micro_batch_size" for key, _ in options):
+        raise ShardwiseError("tune chooses --micro_batch_size. Leave it out.")
+    flags, output = as_flags(options), free_output(output)
+    with Signals() as signals, _scratch_folder(output) as folder:
+        try:
+            best = _find_best(Trials(recipe, flags, memory, steps, Path(folder), signals), ranks)
+        except Interrupted:
+            say("Interrupted. Nothing was written.")
+            return 128 + signals.received
+    say(f"\nThe fastest that fits is {best.choice}.")
+    if best.changes_result:
+        say("It accumulates, as all that fit do. That changes this model's result: BatchNorm sees smaller batches.")
+    layer = write_choice(best.choice, output)
+    say(f"It is written to {output} and {layer}. To train:")
+    say(f"  {pasteable(launch_command(output, None, recipe, [*flags, '--config', str(layer)], own_port=False))}")
+    return 0
+
+
+def _find_best(trials: Trials, ranks: int | None) -> Trial:
+    def attempt(choice: Choice, to_the_end: bool = False) -> Trial:
+        trial = trials.attempt(choice, to_the_end)
+        speed = f"{trial.samples_per_second:,.2f}" if trial.samples_per_second else "-"
+        peak = f"{trial.peak_memory_bytes / 2**30:.2f}" if trial.peak_memory_bytes else "-"
+        result = f"refused: {trial.note}" if trial.verdict == "refused" else trial.note or trial.verdict
+        say(_ROW.format(choice.backend, choice.processes, choice.micro_batch_size, speed, peak, result))
+        return trial
+
+    ranks = ranks or len(trials.gpus) or trials.config.get("pipeline_stages") or machine.cpu_ranks()
+    kind = "GPU" if trials.gpus else "resident"
+    say(f"The budget is {_size(trials.budget(ranks))} of {kind} memory for each of {ranks} rank(s).\n")
+    say(_ROW.format("backend", "ranks", "micro-batch", "samples/s", "peak GiB", "result"))
+    backends = usable_backends(trials.config, ranks, bool(trials.gpus))
+    results = Search(backends, ranks, trials.config["batch_size"], attempt).run()
+    if not fastest(results):
+        # A trial that was ended shows no peak, so the likeliest to need least are measured: of small and large models.
+        ended = {t.choice.backend: t.choice for t in results if t.note.startswith("passed the budget")}
+        frugal = [ended[name] for name in ("single", "fsdp") if name in ended] or list(ended.values())[:1]
+        results += [attempt(choice, to_the_end=True) for choice in frugal]
+    if best := fastest(results):
+        return best
+    measured = [(trial.peak_memory_bytes, str(trial.choice)) for trial in results if trial.peak_memory_bytes]
+    closest = "No trial took all its steps."
+    if measured:
+        closest = f"The closest is {min(measured)[1]}, which needs {_size(min(measured)[0])} a rank."
+    raise ShardwiseError(f"Nothing fits. {closest} Try --activation_checkpointing true, or a smaller model.")
+
+
+def free_output(wanted: Path | None) -> Path:
+    """Checked before the trials, so that they are not in vain."""
+    if wanted is None:
+        names = (Path(f"tuned{f'-{number}' if number > 1 else ''}.yaml") for number in count(1))
+        wanted = next(path for path in names if not os.path.lexists(path) and not os.path.lexists(_layer(path)))
+    if wanted.suffix not in (".yaml", ".yml"):
+        raise ShardwiseError(f"--output must be a .yaml file for the launcher, not {wanted}.")
+    for path in (wanted, _layer(wanted)):
+        if os.path.lexists(path):
+            raise ShardwiseError(f"{path} exists. Remove it, or give another --output.")
+    nearest = next(folder for folder in wanted.absolute().parents if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ShardwiseError(f"{wanted} cannot be written in {nearest}.")
+    return wanted
+
+
+def write_choice(choice: Choice, output: Path) -> Path:
+    """Write the launcher's file, and return the recipe's config layer beside it."""
+    source = backend_file(choice.backend)
+    launcher = read_backend(source)
+    launcher["num_processes"] = choice.processes
+    if file := deepspeed_file(source):
+        launcher["deepspeed_config"]["deepspeed_config_file"] = str(file)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    for path, values in ((output, launcher), (_layer(output), {"micro_batch_size": choice.micro_batch_size})):
+        with path.open("x", encoding="utf-8") as stream:
+            stream.write(f"# From shardwise tune: {choice}.\n{yaml.safe_dump(values, sort_keys=False)}")
+    return _layer(output)
+
+
+def _layer(output: Path) -> Path:
+    return output.with_suffix(f".recipe{output.suffix}")
+
+
+def _scratch_folder(output: Path) -> tempfile.TemporaryDirectory[str]:
+    """A trial that reaches the end of an epoch saves a checkpoint, and /tmp may be memory."""
+    with suppress(OSError):  # a filled cache may be read-only
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".tune-", dir=cache_folder())
+    output.parent.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix=".tune-", dir=output.parent)
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB ({size / 2**30:.2f} GiB)"
