@@ -1,13 +1,18 @@
-"""mpirun and srun."""
+"""mpirun, srun and the Slurm script."""
 
+import os
 import shutil
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch.distributed as dist
 
-from launching import RESNET, TOY, Job, checkpoints, fail, launcher, steps, succeed, summary
+from launching import RESNET, ROOT, TOY, Job, checkpoints, fail, launcher, steps, succeed, summary
 from shardwise import ShardwiseError
 from shardwise.backends.cluster import find_cluster_launch
+from shardwise.backends.process_group import _agree_on_attempt
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPICH's mpirun")
 
@@ -68,3 +73,56 @@ def test_a_signal_to_mpirun_saves_the_step(tmp_path):
 @needs_mpirun
 def test_an_error_under_mpirun_is_shown_once():
     assert fail(*launcher("mpirun"), *TOY, "--lr", -1).count("lr must be positive") == 1
+
+
+# Stand-ins for Slurm's commands and the launcher. This one dies at once, and leaves a rank that is still saving.
+STAND_INS = {
+    "srun": 'while [[ $1 == --* ]]; do shift; done; SLURM_NODEID=1 "$@"',
+    "scontrol": 'if [[ $1 == show ]]; then printf "gpu1\\ngpu2\\n"; else echo "$*" > requeued; fi',
+    "squeue": 'echo "$JOB_STATE"',
+    "accelerate": """printf '%s\\n' "$@" > arguments
+        [[ $ENDS ]] && (sleep 0.2; echo "{\\"status\\": \\"$ENDS\\"}" > "${@: -1}/summary.json") &
+        [[ $ENDS == finished ]]""",
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm's nodes run Linux")
+@pytest.mark.parametrize(
+    ("ends", "job_state", "requeued"),
+    [
+        ("interrupted", "RUNNING", True),
+        ("interrupted", "COMPLETING", False),  # cancelled
+        ("finished", "RUNNING", False),
+        ("failed", "RUNNING", False),
+        ("", "RUNNING", False),  # refused at the start, which leaves the last attempt's summary
+    ],
+)
+def test_the_slurm_script_requeues_only_an_interrupted_run(ends, job_state, requeued, tmp_path):
+    for name, body in STAND_INS.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "my run").mkdir()
+    (tmp_path / "my run/summary.json").write_text('{"status": "interrupted"}')
+    slurm = {"JOB_ID": "7", "JOB_NUM_NODES": "2", "JOB_NODELIST": "gpu[1-2]", "GPUS_ON_NODE": "4", "CPUS_ON_NODE": "8"}
+    job = Job(
+        *("bash", ROOT / "cluster/train.sbatch", "my backend.yaml", "my recipe.py", "--output", "my run"),
+        cwd=tmp_path,
+        PATH=f"{tmp_path}:{os.environ['PATH']}",
+        ENDS=ends,
+        JOB_STATE=job_state,
+        **{f"SLURM_{key}": value for key, value in slurm.items()},
+    )
+    assert (job.wait() == 0) == (ends == "finished"), job.output
+    assert (tmp_path / "requeued").exists() == requeued
+    arguments = (tmp_path / "arguments").read_text().replace("\n", "|")
+    assert "--machine_rank|1|--config_file|my backend.yaml|--num_machines|2|--num_processes|8|" in arguments
+    assert "--main_process_ip|gpu1|" in arguments
+    assert "|my recipe.py|--output|my run|" in arguments
+
+
+def test_ranks_agree_on_an_attempt_whatever_dead_ranks_left_in_the_store():
+    store = dist.HashStore()
+    for attempt in (1, 2):
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(lambda rank: _agree_on_attempt(store, rank, 3), (2, 1, 0))) == [attempt] * 3
+        store.add("shardwise/tickets", 1)  # a rank that died while it waited

@@ -77,7 +77,7 @@ def test_a_lost_node_ends_the_other_and_fsdp_resumes_the_job(launch, alone, tmp_
     lost.kill()  # the harder one to lose: it keeps the store, and speaks for all
     assert left.wait(timeout=60) != 0
     assert left.output.count("lost contact") == 1, left.output
-    assert "Traceback" not in left.output
+    assert "most recent call" not in left.output
     assert checkpoints(run)
 
     finish(launch("fsdp", [*LONG_TOY, "--output", run]))

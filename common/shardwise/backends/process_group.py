@@ -5,6 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
 
 from shardwise.backends.launcher import several_machines
 from shardwise.backends.network import choose_gloo_interface, own_address
@@ -50,7 +51,7 @@ def _agree_on_attempt(store: dist.Store, rank: int, ranks: int) -> int:
         store.add(f"shardwise/joined/{attempt}", 1)
         return attempt
     attempt, answered = store.add("shardwise/attempts", 1), 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + default_pg_timeout.total_seconds()
     while (joined := 1 + store.add(f"shardwise/joined/{attempt}", 0)) < ranks:
         if time.monotonic() > deadline:
             raise ShardwiseError(f"Only {joined} of {ranks} ranks have joined. See the other machines' output.")

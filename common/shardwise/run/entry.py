@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from io import StringIO
+from pathlib import Path
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -78,13 +79,24 @@ def _is_first_to_fail() -> bool:
     if several_machines() and dist.get_rank():
         time.sleep(0.3)  # an error that all ranks meet belongs in the first machine's output
     try:
-        if dist.distributed_c10d._get_default_store().add("shardwise/failures", 1) == 1:
+        if _count_failure() == 1:
             return True
     except dist.DistError:  # the store has gone with the rank or the machine that kept it
         if several_machines() and not local_rank():
             return True
     time.sleep(1)
     return False
+
+
+def _count_failure() -> int:
+    """With stderr shut, since a store that has gone makes torch print a C++ stack."""
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        return dist.distributed_c10d._get_default_store().add("shardwise/failures", 1)
+    finally:
+        os.dup2(stderr, 2)
 
 
 def _exit(status: int) -> NoReturn:
