@@ -23,7 +23,7 @@ def kills(folder, backend, count=20):
         time.sleep(moments.uniform(0, 0.15))
         job.kill()
         assert job.wait() == -signal.SIGKILL, job.output
-        in_save = (run / "checkpoints/.partial").exists()
+        in_save = any(run.glob("checkpoints/.partial*"))
         print(f"kill {kill}: after step {len(losses(run))}{', inside a save' if in_save else ''}", flush=True)
     succeed(*launcher(backend), *recipe, "--output", run)
     assert rows(run) == rows(folder / "unbroken")

@@ -20,7 +20,7 @@ def test_a_wheel_s_init_gives_a_folder_where_the_first_command_works(tmp_path):
     installed = {"PYTHONPATH": str(site)}
     assert str(site) in succeed(sys.executable, "-c", "import shardwise; print(shardwise.__file__)", **installed)
     succeed(BIN / "shardwise", "init", project, cwd=tmp_path, **installed)
-    for folder in ("recipes", "accelerate_configs", "ds_configs"):
+    for folder in ("recipes", "accelerate_configs", "ds_configs", "cluster", "sweeps"):
         shipped = {
             path.relative_to(ROOT): data for path, data in contents(ROOT / folder).items() if path.suffix != ".pyc"
         }

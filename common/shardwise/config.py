@@ -138,7 +138,7 @@ def parse_config(config_type: type[Config], arguments: Sequence[str], descriptio
     if "" in arguments:
         raise ShardwiseError("An argument is empty. Is a shell variable unset?")
     sections = {field.name for field in fields(config_type) if is_dataclass(field.type)}
-    set_loader("layers", lambda text: _load_yaml(text, sections), exceptions=(yaml.YAMLError,))
+    set_loader("layers", lambda text: load_yaml(text, sections), exceptions=(yaml.YAMLError,))
     set_dumper("layers", lambda values: yaml.safe_dump(values, sort_keys=False))
     parser = ArgumentParser(
         description=description, usage="%(prog)s [options]", exit_on_error=False, parser_mode="layers"
@@ -153,7 +153,7 @@ def parse_config(config_type: type[Config], arguments: Sequence[str], descriptio
     return config_type(**{key: value for key, value in vars(values).items() if key not in ("config", "local_rank")})
 
 
-def _load_yaml(text: str, sections: set[str]) -> Any:
+def load_yaml(text: str, sections: set[str]) -> Any:
     """A file or a section with all its lines commented out says nothing. Flag values come through here too."""
     value = get_loader("yaml")(text)
     if isinstance(value, dict):
@@ -170,6 +170,8 @@ def _refuse_repeated_keys(node: yaml.Node | None) -> None:
             raise ShardwiseError(f"A config file has {key.value} a second time, on line {key.start_mark.line + 1}.")
         seen.add(key.value)
         _refuse_repeated_keys(value)
+    for item in node.value if isinstance(node, yaml.SequenceNode) else ():
+        _refuse_repeated_keys(item)
 
 
 def _seconds(duration: str) -> float:

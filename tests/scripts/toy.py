@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -116,7 +117,7 @@ def misbehave(step, rank, loss):
 
 
 def die_before_publishing(event, arguments):
-    if event == "os.rename" and str(arguments[0]).endswith("/.partial"):
+    if event == "os.rename" and Path(arguments[0]).name.startswith(".partial-"):
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import re
+import secrets
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from shardwise.files import flush_to_disk, write_json, write_text
 
 FORMAT = 1
 MANIFEST, CHECKSUMS = "manifest.json", "checksums.json"
+_DRAFT = ".partial"
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +69,6 @@ def find_damage(path: Path) -> str | None:
 class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._draft = folder / ".partial"
 
     def paths(self) -> list[Path]:
         """Oldest first."""
@@ -96,16 +97,16 @@ class CheckpointStore:
     def save(self, name: str, write: Callable[[TensorWriter], dict[str, Any]]) -> None:
         """All ranks call this. `write` adds the rank's tensors and returns the rest of the manifest."""
         try:
-            on_main_rank(self._start_draft)
-            writer = TensorWriter(self._draft, rank())
+            draft = self.folder / on_main_rank(self._start_draft)
+            writer = TensorWriter(draft, rank())
             manifest = write(writer)
             writer.flush()
             for file in writer.files:
                 flush_to_disk(file)
             parts = from_each_rank((writer.index, {file.name: _checksum(file) for file in writer.files}))
-            on_main_rank(lambda: self._publish(name, manifest, parts))
+            on_main_rank(lambda: self._publish(draft, name, manifest, parts))
         except OSError as error:
-            shutil.rmtree(self._draft, ignore_errors=True)
+            self._remove_drafts()
             raise ShardwiseError(
                 f"Could not save a checkpoint in {self.folder}: {error}. Earlier checkpoints are untouched."
             ) from error
@@ -116,21 +117,34 @@ class CheckpointStore:
         needed = {needed_by(Checkpoint.open(path)) for path in paths[-keep_latest:] if _manifest_is_whole(path)}
         for path in paths[:-keep_latest]:
             if path.name not in needed:
-                path.rename(self._draft)  # first, so that a kill cannot leave half a checkpoint under its name
-                shutil.rmtree(self._draft)
+                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+                shutil.rmtree(path.rename(self.folder / _new_draft_name()))
 
-    def _start_draft(self) -> None:
-        shutil.rmtree(self._draft, ignore_errors=True)
-        self._draft.mkdir(parents=True)
+    def _start_draft(self) -> str:
+        self._remove_drafts()
+        name = _new_draft_name()
+        (self.folder / name).mkdir(parents=True)
+        return name
 
-    def _publish(self, name: str, manifest: dict[str, Any], parts: list[tuple[Any, dict[str, str]]]) -> None:
+    def _remove_drafts(self) -> None:
+        for draft in self.folder.glob(f"{_DRAFT}*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _publish(
+        self, draft: Path, name: str, manifest: dict[str, Any], parts: list[tuple[Any, dict[str, str]]]
+    ) -> None:
         tensors = merge_indexes(index for index, _ in parts)
-        write_text(self._draft / MANIFEST, json.dumps({"format": FORMAT, **manifest, "tensors": tensors}))
+        write_text(draft / MANIFEST, json.dumps({"format": FORMAT, **manifest, "tensors": tensors}))
         checksums = {file: checksum for _, files in parts for file, checksum in files.items()}
-        write_json(self._draft / CHECKSUMS, checksums | {MANIFEST: _checksum(self._draft / MANIFEST)})
-        self._draft.rename(self.folder / name)
+        write_json(draft / CHECKSUMS, checksums | {MANIFEST: _checksum(draft / MANIFEST)})
+        draft.rename(self.folder / name)
         flush_to_disk(self.folder)
         flush_to_disk(self.folder.parent)
+
+
+def _new_draft_name() -> str:
+    """Never used twice: under NFS, another machine may remember the name as the checkpoint that it became."""
+    return f"{_DRAFT}-{secrets.token_hex(4)}"
 
 
 def _manifest_is_whole(path: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from shardwise.config import _load_yaml, _refuse_repeated_keys
+from shardwise.config import load_yaml
 from shardwise.errors import ShardwiseError
 
 
@@ -29,13 +29,9 @@ def read_mapping(path: Path, what: str) -> dict[str, Any]:
     existing_file(path, what)
     try:
         text = path.read_text(encoding="utf-8-sig") + "\n"
-        values = _load_yaml(text, set())
+        values = load_yaml(text, set())
         if not isinstance(values, dict):
             raise ShardwiseError("It must hold lines of the form `key: value`.")
-        root = yaml.compose(text)
-        for _, node in root.value if isinstance(root, yaml.MappingNode) else ():
-            for item in node.value if isinstance(node, yaml.SequenceNode) else ():
-                _refuse_repeated_keys(item)
     except (ShardwiseError, yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
         raise ShardwiseError(f"{path}: {error}") from error
     return values

@@ -1,5 +1,6 @@
 """The network."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -26,6 +27,11 @@ class MNISTNet(nn.Module):
         self.dropout2 = FastDropout(config.linear_dropout)
         self.fc2 = nn.Linear(config.hidden, classes)
         self._no_split_modules = [WinogradConv2d.__name__, FastLinear.__name__]
+        # From torch's own initial weights, the first steps at this rate switch off a quarter of the hidden units for
+        # good, and the convolutions, whose scale BatchNorm undoes, turn slowly.
+        with torch.no_grad():
+            for layer, scale in ((self.conv1, 0.25), (self.conv2, 0.25), (self.bn2, 0.6), (self.fc2, 0.3)):
+                layer.weight.mul_(scale)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1:] != _IMAGE:
