@@ -1,5 +1,6 @@
 # A small model without dropout on a few generated images: 15 steps, offline, in seconds.
 epochs: 3
+lr: 0.03
 model:
   channels: [8, 16]
   hidden: 32

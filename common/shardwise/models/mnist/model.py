@@ -30,8 +30,12 @@ class MNISTNet(nn.Module):
         # From torch's own initial weights, the first steps at this rate switch off a quarter of the hidden units for
         # good, and the convolutions, whose scale BatchNorm undoes, turn slowly.
         with torch.no_grad():
-            for layer, scale in ((self.conv1, 0.25), (self.conv2, 0.25), (self.bn2, 0.6), (self.fc2, 0.3)):
-                layer.weight.mul_(scale)
+            self.bn2.weight.mul_(0.6)
+            self.fc2.weight.mul_(0.3)
+            for convolution, norm in ((self.conv1, self.bn1), (self.conv2, self.bn2)):
+                for parameter in convolution.parameters():
+                    parameter.mul_(0.25)
+                norm.get_buffer("running_var").mul_(0.25**2)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1:] != _IMAGE:
