@@ -5,7 +5,7 @@ fsdp_config:
   fsdp_version: 2
   fsdp_reshard_after_forward: true
   fsdp_offload_params: false
-mixed_precision: 'no'  # or bf16, fp16
+# mixed_precision: bf16  # or fp16; without this line, float32
 dynamo_backend: 'no'  # or inductor, for torch.compile
 mpirun_config:  # Accelerate takes launcher flags from any section
   quiet: true  # no traceback of the launcher's own below a recipe's message

@@ -5,7 +5,7 @@ num_machines: 2
 num_processes: 8  # over all machines
 main_process_ip: node0  # the name or address of machine 0
 main_process_port: 29500
-mixed_precision: 'no'  # or bf16, fp16
+# mixed_precision: bf16  # or fp16; without this line, float32
 dynamo_backend: 'no'  # or inductor, for torch.compile
 mpirun_config:  # Accelerate takes launcher flags from any section
   quiet: true  # no traceback of the launcher's own below a recipe's message

@@ -8,7 +8,7 @@ main_process_port: 29500
 deepspeed_config:
   deepspeed_config_file: ds_configs/zero3.json
   deepspeed_multinode_launcher: standard  # a launcher on each machine, with no ssh
-mixed_precision: 'no'  # or bf16, fp16
+# mixed_precision: bf16  # or fp16; without this line, float32
 dynamo_backend: 'no'  # or inductor, for torch.compile
 mpirun_config:  # Accelerate takes launcher flags from any section
   quiet: true  # no traceback of the launcher's own below a recipe's message

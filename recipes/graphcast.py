@@ -4,14 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
-
-from shardwise import Accelerator, Run, RunConfig, run_recipe, warmup_cosine
-from shardwise.data.weather import WeatherConfig, WeatherTask, load_weather
-from shardwise.forecast import forecast_errors, plot_maps, plot_rmse, rmse_metrics
-from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
+from shardwise import RunConfig, run_recipe
+from shardwise.options import GraphCastConfig, WeatherConfig
 
 
 @dataclass
@@ -43,6 +37,16 @@ class Config(RunConfig):
 
 
 def main(config: Config) -> None:
+    # Imported here, so that --help and a mistake in the options are answered at once.
+    import torch
+    from torch import Tensor
+    from torch.utils.data import DataLoader, Dataset
+
+    from shardwise import Accelerator, Run, warmup_cosine
+    from shardwise.data.weather import WeatherTask, load_weather
+    from shardwise.forecast import forecast_errors, plot_maps, plot_rmse, rmse_metrics
+    from shardwise.models.graphcast import graphcast_layers
+
     accelerator = Accelerator(**config.accelerator_arguments(), pipeline_stages=config.pipeline_stages or "auto")
     with Run(accelerator, config) as run:
         # Weights that the run starts or resumes from go with the variables and statistics that they were trained on.

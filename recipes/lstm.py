@@ -4,16 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
-from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader
-
-from shardwise import Accelerator, Run, RunConfig, ShardwiseError, run_recipe, step_decay
-from shardwise.backends.loader import ShardedLoader
-from shardwise.carried_state import CarriedState
-from shardwise.data.text import TextConfig, load_text
-from shardwise.models.lstm import LanguageModel, LSTMConfig
+from shardwise import RunConfig, ShardwiseError, run_recipe
+from shardwise.options import LSTMConfig, TextConfig
 
 
 @dataclass
@@ -46,6 +38,18 @@ class Config(RunConfig):
 
 
 def main(config: Config) -> None:
+    # Imported here, so that --help and a mistake in the options are answered at once.
+    import torch
+    from torch import Tensor
+    from torch.optim.lr_scheduler import ReduceLROnPlateau
+    from torch.utils.data import DataLoader
+
+    from shardwise import Accelerator, Run, step_decay
+    from shardwise.backends.loader import ShardedLoader
+    from shardwise.carried_state import CarriedState
+    from shardwise.data.text import load_text
+    from shardwise.models.lstm import LanguageModel
+
     accelerator = Accelerator(**config.accelerator_arguments())
     with Run(accelerator, config) as run:
         text, streams = load_text(config.data), config.batch_size

@@ -2,17 +2,8 @@
 
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-from torch.nn import functional as F
-from torch.utils.data import DataLoader
-
-from shardwise import Accelerator, Run, RunConfig, run_recipe, warmup_cosine
-from shardwise.classification import Scorer
-from shardwise.data.images import ImageConfig, ImageFormat, Transform, load_images
-from shardwise.models.mnist import MNISTConfig, MNISTNet
-
-FORMAT = ImageFormat(channels=1, size=28, mean=(0.1307,), std=(0.3081,))
+from shardwise import RunConfig, run_recipe
+from shardwise.options import ImageConfig, MNISTConfig
 
 
 @dataclass
@@ -32,10 +23,22 @@ class Config(RunConfig):
 
 
 def main(config: Config) -> None:
+    # Imported here, so that --help and a mistake in the options are answered at once.
+    import torch
+    from torch import Tensor
+    from torch.nn import functional as F
+    from torch.utils.data import DataLoader
+
+    from shardwise import Accelerator, Run, warmup_cosine
+    from shardwise.classification import Scorer
+    from shardwise.data.images import ImageFormat, Transform, load_images
+    from shardwise.models.mnist import MNISTNet
+
     accelerator = Accelerator(**config.accelerator_arguments())
     with Run(accelerator, config) as run:
-        data = load_images(config.data, "mnist", FORMAT)
-        transform = Transform(FORMAT, accelerator.device)
+        form = ImageFormat(channels=1, size=28, mean=(0.1307,), std=(0.3081,))
+        data = load_images(config.data, "mnist", form)
+        transform = Transform(form, accelerator.device)
         train, validation, test = (
             DataLoader(samples, config.batch_size, shuffle=samples is data.train, num_workers=data.workers)
             for samples in (data.train, data.validation, data.test)
@@ -52,7 +55,7 @@ def main(config: Config) -> None:
         def classify(images: Tensor) -> Tensor:
             return model(transform(images))
 
-        export = {"classifier": "mnist", "classes": data.classes, "image_format": FORMAT.to_dict()}
+        export = {"classifier": "mnist", "classes": data.classes, "image_format": form.to_dict()}
         run.start(data=data.description, identity={"classes": data.classes, "data": data.fingerprint}, export=export)
         for _ in run.epochs():
             for images, labels, _numbers in run.batches(train):

@@ -3,16 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
-from torch import Tensor
-from torch.nn import functional as F
-from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader
-
-from shardwise import Accelerator, Run, RunConfig, one_cycle, run_recipe
-from shardwise.classification import Scorer
-from shardwise.data.images import ImageConfig, ImageFormat, Transform, load_images
-from shardwise.models.resnet import ResNetConfig, build_classifier
+from shardwise import RunConfig, run_recipe
+from shardwise.options import ImageConfig, ResNetConfig
 
 
 @dataclass
@@ -52,6 +44,18 @@ class Config(RunConfig):
 
 
 def main(config: Config) -> None:
+    # Imported here, so that --help and a mistake in the options are answered at once.
+    import torch
+    from torch import Tensor
+    from torch.nn import functional as F
+    from torch.optim.lr_scheduler import LambdaLR
+    from torch.utils.data import DataLoader
+
+    from shardwise import Accelerator, Run, one_cycle
+    from shardwise.classification import Scorer
+    from shardwise.data.images import ImageFormat, Transform, load_images
+    from shardwise.models.resnet import build_classifier
+
     accelerator = Accelerator(**config.accelerator_arguments(), sync_batchnorm=config.sync_batchnorm)
     with Run(accelerator, config) as run:
         form = ImageFormat(3, config.image_size, config.mean, config.std)

@@ -2,14 +2,8 @@
 
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
-
-from shardwise import Accelerator, Run, RunConfig, run_recipe, warmup_cosine
-from shardwise.data.darcy import DarcyConfig, load_darcy
-from shardwise.field_plot import plot_fields
-from shardwise.models.tfno import TFNO, TFNOConfig, relative_h1, relative_l2
+from shardwise import RunConfig, run_recipe
+from shardwise.options import DarcyConfig, TFNOConfig
 
 
 @dataclass
@@ -30,6 +24,16 @@ class Config(RunConfig):
 
 
 def main(config: Config) -> None:
+    # Imported here, so that --help and a mistake in the options are answered at once.
+    import torch
+    from torch import Tensor
+    from torch.utils.data import DataLoader
+
+    from shardwise import Accelerator, Run, warmup_cosine
+    from shardwise.data.darcy import load_darcy
+    from shardwise.field_plot import plot_fields
+    from shardwise.models.tfno import TFNO, relative_h1, relative_l2
+
     accelerator = Accelerator(**config.accelerator_arguments())
     with Run(accelerator, config) as run:
         data = load_darcy(config.data, dimensions=len(config.model.n_modes))

@@ -56,9 +56,6 @@ def launched(tmp_path_factory):
     def launch(backend):
         if backend not in folders:
             folder = tmp_path_factory.mktemp(backend)
-            # The script goes through the precisions, so this copy of the config must not name one.
-            lines = (ROOT / f"accelerate_configs/{backend}.yaml").read_text().splitlines()
-            (folder / "launch.yaml").write_text("\n".join(x for x in lines if not x.startswith("mixed_precision")))
             folders[backend] = None  # a launch that failed is not repeated for each test
             commands = [[*command, "--output", folder / name] for name, command in RECIPES.items()]
             (folder / "example.py").write_text((ROOT / "docs/your-own-model.md").read_text().split("```")[3][7:])
@@ -67,8 +64,7 @@ def launched(tmp_path_factory):
                 commands.append([*LSTM, "--sorter", "CD-GraB", "--output", folder / "refused-cd-grab"])
             if backend != "ddp":
                 commands.append([*MNIST, "--compression", "fp16", "--output", folder / "refused-compression"])
-            start = launcher(folder / "launch.yaml", 1 if backend == "single" else 2)
-            succeed(*start, contract.__file__, folder, as_json(commands))
+            succeed(*launcher(backend), contract.__file__, folder, as_json(commands))
             folders[backend] = folder
         assert folders[backend], "the launch failed"
         return folders[backend]

@@ -175,3 +175,13 @@ def test_the_yaml_sets_precision_beside_a_json_and_ranks_share_the_cores(tmp_pat
     result = summary(tmp_path / "run")
     assert (result["backend"], result["precision"]) == ("zero1", "bf16")
     assert result["threads"] == usable_cores()
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.py")), ids=lambda path: path.stem)
+def test_help_and_a_wrong_option_need_no_torch(recipe):
+    for output in (
+        start(sys.executable, "-X", "importtime", recipe, flag)
+        for start, flag in ((succeed, "--help"), (fail, "--batch_size=0"))
+    ):
+        assert "batch_size" in output
+        assert " torch\n" not in output

@@ -113,7 +113,7 @@ def test_the_files_stand_alone_and_overwrite_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     layer = tuning.write_choice(Choice("zero2", 4, 3), tuning.free_output(None))
     launcher = yaml.safe_load(Path("tuned.yaml").read_text())
-    assert (launcher["num_processes"], launcher["mixed_precision"]) == (4, "no")
+    assert (launcher["num_processes"], launcher["dynamo_backend"]) == (4, "no")
     assert Path(launcher["deepspeed_config"]["deepspeed_config_file"]).is_file()
     assert yaml.safe_load(layer.read_text()) == {"micro_batch_size": 3}
     assert tuning.free_output(None) == Path("tuned-2.yaml")

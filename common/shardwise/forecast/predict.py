@@ -10,8 +10,8 @@ from tqdm import tqdm
 from shardwise.checkpoints.model_file import load_model
 from shardwise.data.era5 import Record, open_record
 from shardwise.data.weather import WeatherTask
-from shardwise.data.weather.config import format_time, parse_time
 from shardwise.data.weather.encoder import Encoder
+from shardwise.data.weather.times import format_time, parse_time
 from shardwise.errors import ShardwiseError
 from shardwise.forecast.start import default_start, start_index
 from shardwise.forecast.writer import check_output, write_forecast

@@ -4,7 +4,7 @@ import numpy as np
 
 from shardwise.data.era5 import Record, handles
 from shardwise.data.era5.sources import find_sources
-from shardwise.data.weather.config import format_time
+from shardwise.data.weather.times import format_time
 from shardwise.errors import ShardwiseError
 
 

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from shardwise.cache import cache_folder, cached
-from shardwise.data.darcy.config import DarcyConfig
 from shardwise.data.darcy.files import file_name, read_files
 from shardwise.data.darcy.source import DEFAULT_RESOLUTION, Source
 from shardwise.errors import ShardwiseError
+from shardwise.options.darcy import DarcyConfig
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from shardwise.data.darcy.config import DarcyConfig
 from shardwise.data.darcy.source import Samples, Source
 from shardwise.errors import ShardwiseError
+from shardwise.options.darcy import DarcyConfig
 
 
 def file_name(split: str, resolution: int | str) -> str:

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from shardwise.data.darcy.config import DarcyConfig
 from shardwise.data.darcy.download import download
 from shardwise.data.darcy.files import read_folder
 from shardwise.data.darcy.generate import generate
 from shardwise.data.darcy.normalizer import Normalizer
 from shardwise.data.darcy.source import Samples
 from shardwise.errors import ShardwiseError
+from shardwise.options.darcy import DarcyConfig
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Literal
 import xxhash
 from torch.utils.data import TensorDataset
 
-from shardwise.data.images.config import ImageConfig
 from shardwise.data.images.download import download
 from shardwise.data.images.format import ImageFormat
 from shardwise.data.images.generate import generate
@@ -17,6 +16,7 @@ from shardwise.data.images.sets import Streamed
 from shardwise.data.images.source import SPLITS
 from shardwise.data.images.stock import STOCKS
 from shardwise.data.images.store import prepare
+from shardwise.options.images import ImageConfig
 
 MOST_DEFAULT_WORKERS = 8
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.data.text.config import TextConfig
 from shardwise.data.text.corpus import SPLITS, Split
 from shardwise.data.text.download import download
 from shardwise.data.text.files import read_folder
 from shardwise.data.text.generate import generate
 from shardwise.data.text.windows import Windows
 from shardwise.data.text.words import END_OF_LINE
+from shardwise.options.text import TextConfig
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Weather records as GraphCast's samples: channels, forcings, splits, statistics and the loss."""
 
-from shardwise.data.weather.config import WeatherConfig
 from shardwise.data.weather.load import WeatherData, load_weather
 from shardwise.data.weather.task import WeatherTask
+from shardwise.options.weather import WeatherConfig
 
 __all__ = ["WeatherConfig", "WeatherData", "WeatherTask", "load_weather"]

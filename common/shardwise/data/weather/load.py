@@ -8,13 +8,14 @@ from typing import Literal
 from xxhash import xxh3_64_hexdigest
 
 from shardwise.data.era5 import Record, open_record, simulate_atmosphere
-from shardwise.data.weather.config import WeatherConfig, format_time
 from shardwise.data.weather.encoder import Encoder
 from shardwise.data.weather.forcings import FORCINGS
 from shardwise.data.weather.samples import Samples, latest_inputs, split_times
 from shardwise.data.weather.statistics import training_statistics
 from shardwise.data.weather.task import WeatherTask
+from shardwise.data.weather.times import format_time
 from shardwise.errors import ShardwiseError
+from shardwise.options.weather import WeatherConfig
 
 
 class WeatherData:

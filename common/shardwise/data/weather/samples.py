@@ -4,9 +4,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shardwise.data.weather.config import WeatherConfig, format_time, parse_time
 from shardwise.data.weather.encoder import Encoder
+from shardwise.data.weather.times import format_time, parse_time
 from shardwise.errors import ShardwiseError
+from shardwise.options.weather import WeatherConfig
 
 
 class Samples(Dataset[tuple[Tensor, Tensor, Tensor]]):

@@ -1,9 +1,9 @@
 """DeepMind's GraphCast network, as layers that form the whole model or its pipeline stages."""
 
-from shardwise.models.graphcast.config import GraphCastConfig
 from shardwise.models.graphcast.convert import convert_deepmind_weights, deepmind_names
 from shardwise.models.graphcast.graphs import Edges, Graphs, build_graphs, cached_graphs
 from shardwise.models.graphcast.plan import graphcast_layers
+from shardwise.options.graphcast import GraphCastConfig
 
 __all__ = [
     "Edges",

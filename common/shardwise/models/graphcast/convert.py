@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.graphcast.config import GraphCastConfig
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, NODE_FEATURES
+from shardwise.options.graphcast import GraphCastConfig
 
 _UNUSED = "params:mesh2grid_gnn/~_networks_builder/processor_nodes_0_mesh_nodes_"
 _GRID_INPUTS = "params:grid2mesh_gnn/~_networks_builder/encoder_nodes_grid_nodes_mlp/~/linear_0:w"

@@ -12,8 +12,8 @@ from scipy.spatial import KDTree
 
 from shardwise.cache import cached
 from shardwise.errors import ShardwiseError
-from shardwise.models.graphcast.config import GraphCastConfig
 from shardwise.models.graphcast.icosahedron import multi_mesh, sides
+from shardwise.options.graphcast import GraphCastConfig
 
 NODE_FEATURES, EDGE_FEATURES = 3, 4
 _CACHE_VERSION = 1

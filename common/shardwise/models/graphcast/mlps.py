@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardwise.models.graphcast.config import GraphCastConfig
 from shardwise.models.graphcast.operations import linear
+from shardwise.options.graphcast import GraphCastConfig
 
 
 class MLPOwner(nn.Module):

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.graphcast.chunks import chunk_count, in_chunks, recomputed
-from shardwise.models.graphcast.config import GraphCastConfig
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, NODE_FEATURES, Graphs
 from shardwise.models.graphcast.mlps import MLPOwner
 from shardwise.models.graphcast.operations import sum_by_receiver
+from shardwise.options.graphcast import GraphCastConfig
 
 _MOST_CHUNKS = 256
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.graphcast import network
-from shardwise.models.graphcast.config import GraphCastConfig
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, Graphs, cached_graphs
 from shardwise.models.layers import LayerPlan
+from shardwise.options.graphcast import GraphCastConfig
 
 # The element-wise passes of an MLP take as long as this many more inputs to one of its linear layers.
 _PASSES = 100

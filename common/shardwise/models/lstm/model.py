@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.lstm import output
-from shardwise.models.lstm.config import LSTMConfig
 from shardwise.models.lstm.recurrence import Recurrence
+from shardwise.options.lstm import LSTMConfig
 
 
 class LanguageModel(nn.Module):

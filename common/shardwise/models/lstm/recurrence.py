@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from shardwise.models.lstm.config import LSTMConfig
+from shardwise.options.lstm import LSTMConfig
 
 
 class Recurrence(nn.LSTM):

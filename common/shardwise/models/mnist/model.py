@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.mnist.config import MNISTConfig
 from shardwise.models.vision.layers import FastDropout, FastLinear, GreyConv2d, WinogradConv2d, flatten
+from shardwise.options.mnist import MNISTConfig
 
 _IMAGE = (1, 28, 28)
 _POOLED_PIXELS = 12 * 12

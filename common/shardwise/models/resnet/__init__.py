@@ -1,6 +1,6 @@
 """torchvision's image classifiers, with ResNets of any depth and width."""
 
 from shardwise.models.resnet.build import build_classifier
-from shardwise.models.resnet.config import ResNetConfig
+from shardwise.options.resnet import ResNetConfig
 
 __all__ = ["ResNetConfig", "build_classifier"]

@@ -8,10 +8,10 @@ import torchvision
 from torch import nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.resnet.config import ResNetConfig
 from shardwise.models.resnet.family import SizedResNet
 from shardwise.models.resnet.tuning import use_fast_layers
 from shardwise.models.resnet.weights import load_given_weights
+from shardwise.options.resnet import ResNetConfig
 
 _BLOCKS = {
     *("BasicBlock", "Bottleneck", "ResBottleneckBlock", "_DenseLayer", "CNBlock", "Fire"),

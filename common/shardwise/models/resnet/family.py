@@ -7,7 +7,7 @@ from torch import nn
 from torchvision.models import ResNet, get_model
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.resnet.config import ResNetConfig
+from shardwise.options.resnet import ResNetConfig
 
 _STOCK_WIDTH = 64
 

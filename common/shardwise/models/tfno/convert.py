@@ -12,9 +12,9 @@ from neuralop.layers.spectral_convolution import SpectralConv as StockSpectralCo
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.tfno.config import TFNOConfig
 from shardwise.models.tfno.model import TFNO, FourierLayer
 from shardwise.models.tfno.spectral import SpectralConv, TuckerSpectralConv
+from shardwise.options.tfno import TFNOConfig
 
 
 def to_neuralop(model: TFNO) -> neuralop.models.TFNO:

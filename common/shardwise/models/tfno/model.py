@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.tfno.config import TFNOConfig
 from shardwise.models.tfno.pointwise import finish_layer, mlp
 from shardwise.models.tfno.spectral import DenseSpectralConv, SpectralConv, TuckerSpectralConv
+from shardwise.options.tfno import TFNOConfig
 
 
 class TFNO(nn.Module):

@@ -1,4 +1,4 @@
-"""The `--data.*` options."""
+"""The `--data.*` options for images."""
 
 from dataclasses import dataclass
 from pathlib import Path

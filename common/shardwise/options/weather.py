@@ -1,10 +1,8 @@
-"""The `--data.*` options."""
+"""The `--data.*` options for weather data."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
-import pandas as pd
 
 from shardwise.errors import ShardwiseError
 
@@ -49,26 +47,16 @@ class WeatherConfig:
             if (value := getattr(self, name)) < minimum:
                 raise ShardwiseError(f"data.{name} must be at least {minimum}, not {value}.")
         for name, weight in (self.variable_weights or {}).items():
-            if not 0 <= weight < np.inf:
+            if not 0 <= weight < math.inf:
                 raise ShardwiseError(f"data.variable_weights gives {name} {weight}; it must be zero or positive.")
         starts = []
         for name in ("validation_start", "test_start"):
             if (value := getattr(self, name)) is not None:
+                from shardwise.data.weather.times import parse_time
+
                 setattr(self, name, str(value))  # YAML reads a bare year as a number
                 starts.append(parse_time(str(value), f"data.{name}"))
         if len(starts) == 2 and starts[0] >= starts[1]:
             raise ShardwiseError(
                 f"data.validation_start ({self.validation_start}) must be before data.test_start ({self.test_start})."
             )
-
-
-def parse_time(text: str, option: str) -> np.datetime64:
-    """An ISO 8601 date or time, in UTC unless it names an offset."""
-    time = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    if pd.isna(time):
-        raise ShardwiseError(f"{option} must be a date or time such as 2020-01-31 or 2020-01-31T06:00, not {text!r}.")
-    return np.datetime64(time.tz_localize(None), "s")
-
-
-def format_time(time: np.datetime64) -> str:
-    return str(np.datetime_as_string(time, unit="m"))
