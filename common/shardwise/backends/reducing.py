@@ -29,7 +29,8 @@ class Reducer:
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         gradients = bucket.buffer()
         sent = gradients.div_(ranks()).to(self._sent_as or gradients.dtype)
-        return traffic.all_reduce(sent, async_op=True).get_future().then(lambda _: gradients.copy_(sent))
+        summed = traffic.all_reduce(sent, async_op=True).get_future()
+        return summed.then(lambda done: gradients.copy_(done.value()[0]))  # value() raises if a rank was lost
 
     def state_dict(self) -> dict[str, Any]:
         return {}

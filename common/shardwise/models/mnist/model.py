@@ -27,15 +27,22 @@ class MNISTNet(nn.Module):
         self.dropout2 = FastDropout(config.linear_dropout)
         self.fc2 = nn.Linear(config.hidden, classes)
         self._no_split_modules = [WinogradConv2d.__name__, FastLinear.__name__]
-        # From torch's own initial weights, the first steps at this rate switch off a quarter of the hidden units for
-        # good, and the convolutions, whose scale BatchNorm undoes, turn slowly.
-        with torch.no_grad():
-            self.bn2.weight.mul_(0.6)
-            self.fc2.weight.mul_(0.3)
-            for convolution, norm in ((self.conv1, self.bn1), (self.conv2, self.bn2)):
-                for parameter in convolution.parameters():
-                    parameter.mul_(0.25)
-                norm.get_buffer("running_var").mul_(0.25**2)
+        self._initialise()
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        """From torch's own weights, the first steps switch off a quarter of the hidden units for good.
+
+        Sparse features prevent that. Convolutions start small: BatchNorm undoes their scale, so they turn faster.
+        """
+        for convolution, norm, scale in ((self.conv1, self.bn1, 0.25), (self.conv2, self.bn2, 0.1)):
+            for parameter in convolution.parameters():
+                parameter.mul_(scale)
+            norm.get_buffer("running_var").mul_(scale**2)
+        self.bn1.bias.fill_(-0.5)
+        self.bn2.bias.fill_(-2.4)
+        self.bn2.weight.fill_(1.8)
+        self.fc1.weight.mul_(0.1)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1:] != _IMAGE:
