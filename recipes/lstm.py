@@ -53,6 +53,9 @@ def main(config: Config) -> None:
     accelerator = Accelerator(**config.accelerator_arguments())
     with Run(accelerator, config) as run:
         text, streams = load_text(config.data), config.batch_size
+        identity = {"vocabulary_size": len(text.vocabulary), "data": text.fingerprint}
+        # Weights that the run starts or resumes from go with the words that they were trained on.
+        text = text.in_vocabulary(run.inherited().get("vocabulary", text.vocabulary))
         train, validation, test = (
             DataLoader(text.windows(split, streams), streams) for split in ("train", "validation", "test")
         )
@@ -82,7 +85,6 @@ def main(config: Config) -> None:
 
         carried = CarriedState(streams, shape, accelerator.device, config.carry_state)
         run.register("hidden", carried)
-        identity = {"vocabulary_size": len(text.vocabulary), "data": text.fingerprint}
         run.start(data=text.description, identity=identity, export={"vocabulary": text.vocabulary})
         for _ in run.epochs():
             for batch in run.batches(train):

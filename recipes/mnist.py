@@ -13,13 +13,15 @@ class Config(RunConfig):
     lr: float = 0.01
     momentum: float = 0.9
     weight_decay: float = 5e-4
+    crop_padding: int = 1
+    """Shift each training image at random by up to this many pixels."""
     model: MNISTConfig = field(default_factory=MNISTConfig)
     data: ImageConfig = field(default_factory=ImageConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_fraction("momentum", or_zero=True)
-        self.require_positive("weight_decay", or_zero=True)
+        self.require_positive("weight_decay", "crop_padding", or_zero=True)
 
 
 def main(config: Config) -> None:
@@ -38,7 +40,7 @@ def main(config: Config) -> None:
     with Run(accelerator, config) as run:
         form = ImageFormat(channels=1, size=28, mean=(0.1307,), std=(0.3081,))
         data = load_images(config.data, "mnist", form)
-        transform = Transform(form, accelerator.device)
+        transform = Transform(form, accelerator.device, config.seed, config.crop_padding)
         train, validation, test = (
             DataLoader(samples, config.batch_size, shuffle=samples is data.train, num_workers=data.workers)
             for samples in (data.train, data.validation, data.test)
@@ -57,10 +59,11 @@ def main(config: Config) -> None:
 
         export = {"classifier": "mnist", "classes": data.classes, "image_format": form.to_dict()}
         run.start(data=data.description, identity={"classes": data.classes, "data": data.fingerprint}, export=export)
-        for _ in run.epochs():
-            for images, labels, _numbers in run.batches(train):
+        for epoch in run.epochs():
+            for images, labels, numbers in run.batches(train):
                 with accelerator.accumulate(model):
-                    accelerator.backward(F.cross_entropy(classify(images), labels))
+                    logits = model(transform.augmented(images, numbers, epoch))
+                    accelerator.backward(F.cross_entropy(logits, labels))
                     optimizer.step()
                     scheduler.step()
                     optimizer.zero_grad()

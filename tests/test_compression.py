@@ -5,7 +5,20 @@ import sys
 import pytest
 import torch
 
-from launching import MNIST, RESNET, ROOT, TOY, as_json, assert_same_model, launcher, losses, steps, succeed, summary
+from launching import (
+    GRAPHCAST,
+    MNIST,
+    RESNET,
+    ROOT,
+    TOY,
+    as_json,
+    assert_same_model,
+    launcher,
+    losses,
+    steps,
+    succeed,
+    summary,
+)
 from shardwise.backends.powersgd import PowerSGD
 from shardwise.backends.reducing import COMPRESSIONS
 
@@ -78,6 +91,7 @@ def folder(tmp_path_factory):
         ("scaled", [*MNIST, "--compression", "powersgd", "--mixed_precision", "fp16"]),
         ("unscaled", [*MNIST, "--compression", "powersgd"]),
         ("resnet", [*RESNET, "--compression", "powersgd", "--sorter", "D-RR"]),
+        ("graphcast", [*GRAPHCAST, "--compression", "fp16", "--stop_at_step", 3]),
         ("refused-cd-grab", [*POWERSGD, "--sorter", "CD-GraB"]),
         ("refused-nccl", [*MNIST, "--communication", "nccl"]),
     ]
@@ -124,6 +138,11 @@ def test_powersgd_with_a_loss_scale_tied_weights_and_zero_gradients(folder):
     for name in ("from-the-start", "resnet"):
         assert min(losses(folder / name)[-3:]) < losses(folder / name)[0]
         assert summary(folder / name)["bytes_sent_per_step"] < 0.8 * 4 * summary(folder / name)["parameters"]
+
+
+def test_constant_buffers_are_not_sent(folder):
+    result = summary(folder / "graphcast")
+    assert result["bytes_sent_per_step"] == pytest.approx(2 * result["parameters"], rel=0.01)
 
 
 def test_refusals(folder):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from shardwise import ShardwiseError, traffic
-from shardwise.backends.batchnorm import allow_low_precision, synchronise_batchnorm
+from shardwise.backends.batchnorm import loosen_batchnorm, synchronise_batchnorm
 from shardwise.backends.blocks import compile_blocks, find_blocks, recompute_blocks
 from shardwise.clock import PhaseClock
 from shardwise.models.mnist import MNISTConfig, MNISTNet
@@ -330,7 +330,7 @@ def test_low_precision_parameters_keep_float32_statistics(device, dtype, synchro
     layer, plain = nn.BatchNorm2d(4, device=device), nn.BatchNorm2d(4, device=device)
     for parameter in layer.parameters():
         parameter.data = parameter.data.to(dtype)
-    allow_low_precision(layer)
+    loosen_batchnorm(layer)
     if synchronised:
         synchronise_batchnorm(layer, lambda: True, PhaseClock(torch.device(device)))
     x, grad = (images(6, 4, 3, 3, device=device, dtype=dtype) for _ in range(2))

@@ -40,6 +40,8 @@ def folder(tmp_path_factory):
     }
     commands = [[*command, "--output", folder / name] for name, command in runs.items()]
     commands.append([*own, "--data.path", write_text(folder / "other", "old dog"), "--output", commands[-1][-1]])
+    tuning = ["--data.path", folder / "other", "--init_from", folder / "own", "--epochs", 1]
+    commands.append([*own, *tuning, "--output", folder / "tuned"])
     succeed(sys.executable, several.__file__, as_json(commands))
     return folder
 
@@ -96,6 +98,13 @@ def test_the_rate_falls_after_each_epoch_without_a_better_loss(folder):
 
 def test_another_vocabulary_is_refused(folder):
     assert "vocabulary_size was 15 and is now 16" in (folder / "refused-vocabulary.txt").read_text()
+
+
+def test_fine_tuning_keeps_the_words_of_the_weights(folder):
+    assert load_model(folder / "tuned")[1]["vocabulary"] == load_model(folder / "own")[1]["vocabulary"]
+    words = load_model(folder / "own")[1]["vocabulary"]
+    text = load_text(TextConfig(path=folder / "other")).in_vocabulary(words)
+    assert [words[token] for token in text.train[:5]] == ["the", "<unk>", "<unk>", "sat", "on"]
 
 
 def test_predict_scores_and_continues_a_text(folder, tmp_path):

@@ -10,7 +10,21 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from launching import LSTM, MNIST, ROOT, TFNO, as_json, checkpoints, column, launcher, losses, steps, succeed, summary
+from launching import (
+    LSTM,
+    MNIST,
+    RESNET,
+    ROOT,
+    TFNO,
+    as_json,
+    checkpoints,
+    column,
+    launcher,
+    losses,
+    steps,
+    succeed,
+    summary,
+)
 from shardwise import Accelerator, ShardwiseError
 from shardwise.checkpoints.registered import StoredState
 from shardwise.checkpoints.store import Checkpoint
@@ -25,6 +39,11 @@ GRAB = [*LSTM, "--sorter", "CD-GraB", "--sorter_workers", 4]
 RECIPES = {
     "lstm": GRAB,
     "mnist": [*MNIST, "--sorter", "CD-GraB", "--epochs", 2, "--data.generated_train_samples", 210],
+    # Fewer workers than ranks; and a last stage of one pixel, so that BatchNorm meets a single value.
+    "resnet": [
+        *(*RESNET, "--sorter", "CD-GraB", "--sorter_workers", 2, "--epochs", 2),
+        *("--model.stem", "standard", "--data.generated_train_samples", 65),
+    ],
     "tfno": [*TFNO, "--sorter", "CD-GraB", "--epochs", 2, "--micro_batch_size", 1],
     "tfno-examples": [*TFNO, "--sorter", "CD-GraB", "--epochs", 2, "--sorter_unit", "example"],
 }
@@ -195,8 +214,8 @@ def last_orders(run):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_a_ddp_script_gets_one_process_s_orders_and_weights(folder, ranks):
-    results = torch.load(folder / f"plain{ranks}.pt")
-    for name, case in (CASES | {"D-RR": CASES["ragged"] | {"kind": DRR}}).items():
+    results, ragged = torch.load(folder / f"plain{ranks}.pt"), CASES["ragged"]
+    for name, case in (CASES | {"D-RR": ragged | {"kind": DRR}, "bare": ragged, "compiled": ragged}).items():
         expected = train(**case)
         outcomes = [results[name]]
         if name in results["stopped"]:

@@ -37,10 +37,10 @@ def loss_of(model, x, y):
     return (model(x) - y).square().mean()
 
 
-def train(samples, batch_size, kind=CDGraB, stop=None, state=None, **options):
+def train(samples, batch_size, kind=CDGraB, stop=None, state=None, given=lambda model, net: model, **options):
     net, optimizer, data = problem(samples)
     model = DistributedDataParallel(net) if dist.is_initialized() else net
-    sampler = kind(len(data), batch_size, model, **options)
+    sampler = kind(len(data), batch_size, given(model, net), **options)
     loader, steps, orders = DataLoader(data, batch_sampler=sampler), 0, []
     if state:
         for owner, part in zip((net, optimizer, sampler), state["parts"], strict=True):
@@ -82,6 +82,8 @@ def main(folder):
     dist.init_process_group("gloo")
     results = {name: train(**case) for name, case in CASES.items()}
     results["D-RR"] = train(**CASES["ragged"], kind=DRR)
+    results["bare"] = train(**CASES["ragged"], given=lambda model, net: net)
+    results["compiled"] = train(**CASES["ragged"], given=lambda model, net: torch.compile(model, backend="eager"))
     results["stopped"] = {name: train(**case, stop=9) for name, case in CASES.items()}
     results["bytes"] = bytes_a_step()
     if rank() == 0:

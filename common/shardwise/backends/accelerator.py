@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
-from shardwise.backends.batchnorm import allow_low_precision, synchronise_batchnorm
+from shardwise.backends.batchnorm import loosen_batchnorm, synchronise_batchnorm
 from shardwise.backends.blocks import compile_blocks, compile_options, recompute_blocks
 from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, STAGES, Claims
 from shardwise.backends.launcher import find_launcher
@@ -196,14 +196,12 @@ class Accelerator(accelerate.Accelerator):
         self.backend.before_prepare(self, model, optimizer, self.loaders[0].plan if self.loaders else None)
         if self.syncs_batchnorm and self.num_processes > 1 and not self.backend.steps_whole_batches:
             synchronise_batchnorm(model, lambda: self.micro_batch is None or self.micro_batch.samples > 0, self.clock)
-        needs_autocast = self.mixed_precision in DTYPES and self.backend.needs_autocast
-        if needs_autocast:
-            allow_low_precision(model)
+        loosen_batchnorm(model)
         if self._compile is not None:
             compile_blocks(model, self._compile)
         if self.recomputes:
             recompute_blocks(model)
-        if needs_autocast:
+        if self.mixed_precision in DTYPES and self.backend.needs_autocast:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         self.backend.after_prepare(*super().prepare(*self.backend.to_prepare()))
         if self.sorting:

@@ -1,7 +1,7 @@
 """How a global batch is cut into micro-batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 
 from shardwise.backends.claims import ACCUMULATION, BATCH, MICRO_BATCH, MICRO_BATCH_FLAG, Claims, contradiction
@@ -41,6 +41,7 @@ class BatchPlan:
     batch_size: int
     processes: int
     micro_batch_limit: int
+    limit_was_given: bool = field(default=False, compare=False)
 
     @classmethod
     def agreed(cls, batch_size: int, processes: int, claims: Claims, stages: int = 1) -> "BatchPlan":
@@ -49,7 +50,7 @@ class BatchPlan:
         limit, accumulation = claims.value(MICRO_BATCH), claims.value(ACCUMULATION)
         # Stages idle while a pipeline fills and drains; with four micro-batches each, for under a fifth of the time.
         rounds = accumulation or (4 * stages if stages > 1 else 1)
-        plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * rounds)))
+        plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * rounds)), bool(limit or accumulation))
         if accumulation not in (None, plan.accumulation):
             micro = f" with {limit} from {claims.source(MICRO_BATCH)}" if limit else ""
             raise contradiction(

@@ -14,12 +14,20 @@ from shardwise import traffic
 from shardwise.clock import PhaseClock
 from shardwise.errors import ShardwiseError
 
+AddUp = Callable[[Tensor], None]
+"""Sums a tensor in place, over the ranks that normalise together."""
+
 
 def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: PhaseClock) -> None:
     """Make every BatchNorm in training mode normalise over all ranks' samples, however many each has.
 
     `counts()` is false while this rank's batch is a stand-in, which joins the collectives and adds nothing to them.
     """
+
+    def add_up(sums: Tensor) -> None:
+        with clock.during("communication"):
+            traffic.all_reduce(sums)
+
     for name, layer in model.named_modules():
         if not isinstance(layer, _BatchNorm):
             continue
@@ -28,26 +36,28 @@ def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: P
                 f"{name} is a {type(layer).__name__}, a BatchNorm with a forward of its own, which cannot be "
                 "synchronised. Use torch's BatchNorm as a layer inside it, or set sync_batchnorm to false."
             )
-        layer.forward = partial(_synchronised, layer, counts, clock)  # type: ignore[method-assign]
+        layer.forward = partial(_synchronised, layer, counts, add_up)  # type: ignore[method-assign]
 
 
-def allow_low_precision(model: nn.Module) -> None:
-    """Let the BatchNorms that are not synchronised run with 16-bit parameters beside float32 running statistics.
+def loosen_batchnorm(model: nn.Module) -> None:
+    """Let the BatchNorms that are not synchronised take what the synchronised ones do, and torch's refuse.
 
-    FSDP and ZeRO cast the first and leave the second, and torch's CPU kernel refuses the mixture.
+    That is one value a channel, as a last batch may have; and 16-bit parameters beside float32 running statistics, as
+    FSDP and ZeRO leave them.
     """
     for layer in model.modules():
         if type(layer).forward is _BatchNorm.forward and "forward" not in vars(layer):
             layer.forward = partial(_alone, layer)
 
 
-def _synchronised(layer: Any, counts: Callable[[], bool], clock: PhaseClock, x: Tensor) -> Tensor:
-    return _train(layer, counts, clock, x) if layer.training else _alone(layer, x)
+def _synchronised(layer: Any, counts: Callable[[], bool], add_up: AddUp, x: Tensor) -> Tensor:
+    return _train(layer, counts, add_up, x) if layer.training else _alone(layer, x)
 
 
 def _alone(layer: Any, x: Tensor) -> Tensor:
-    """torch's forward, but for the parameters' type."""
     layer._check_input_dim(x)
+    if layer.training and x.numel() == x.shape[1]:
+        return _train(layer, lambda: True, lambda _: None, x)
     mean, variance, momentum = layer.running_mean, layer.running_var, 0.0
     if layer.training and layer.track_running_stats:
         layer.num_batches_tracked.add_(1)
@@ -64,19 +74,19 @@ def _statistics_dtype(x: Tensor) -> torch.dtype:
 
 
 @torch.compiler.disable
-def _train(layer: Any, counts: Callable[[], bool], clock: PhaseClock, x: Tensor) -> Tensor:
+def _train(layer: Any, counts: Callable[[], bool], add_up: AddUp, x: Tensor) -> Tensor:
     layer._check_input_dim(x)
     is_counted = counts() and x.numel() > 0
     with torch.no_grad():
-        count, mean, variance = _global_moments(x, is_counted, clock)
+        count, mean, variance = _global_moments(x, is_counted, add_up)
         if layer.track_running_stats:
             _track(layer, count, mean, variance)
     weight = torch.ones_like(mean) if layer.weight is None else layer.weight.to(mean.dtype)
     bias = None if layer.bias is None else layer.bias.to(mean.dtype)
-    return _Normalise.apply(x, weight, bias, count, mean, variance, layer.eps, is_counted, clock)
+    return _Normalise.apply(x, weight, bias, count, mean, variance, layer.eps, is_counted, add_up)
 
 
-def _global_moments(x: Tensor, is_counted: bool, clock: PhaseClock) -> tuple[Tensor, Tensor, Tensor]:
+def _global_moments(x: Tensor, is_counted: bool, add_up: AddUp) -> tuple[Tensor, Tensor, Tensor]:
     """The number of values in a channel, and each channel's mean and biased variance. Nothing waits for the device."""
     channels, dtype = x.shape[1], _statistics_dtype(x)
     # Each rank's variance is about its own mean. Only their combination cancels, and float64 has the digits for that.
@@ -86,8 +96,7 @@ def _global_moments(x: Tensor, is_counted: bool, clock: PhaseClock) -> tuple[Ten
         scratch = x.new_zeros(2, channels, dtype=dtype)
         mean, variance = (t.double() for t in torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0))
         sums = torch.cat([mean, variance.addcmul_(mean, mean), mean.new_ones(1)]).mul_(x.numel() // channels)
-    with clock.during("communication"):
-        traffic.all_reduce(sums)
+    add_up(sums)
     count = sums[-1]
     mean, squares = (sums[:-1] / count.clamp(min=1)).chunk(2)
     return count.to(dtype), mean.to(dtype), squares.addcmul(mean, mean, value=-1).clamp_(min=0).to(dtype)
@@ -117,10 +126,10 @@ class _Normalise(torch.autograd.Function):
         variance: Tensor,
         eps: float,
         is_counted: bool,
-        clock: PhaseClock,
+        add_up: AddUp,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, count, mean, variance)
-        ctx.eps, ctx.is_counted, ctx.clock = eps, is_counted, clock
+        ctx.eps, ctx.is_counted, ctx.add_up = eps, is_counted, add_up
         if not is_counted:  # scaled by the spread of other samples, it could overflow, and 0 * inf is no zero gradient
             return torch.zeros_like(x)
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
@@ -141,8 +150,7 @@ class _Normalise(torch.autograd.Function):
         grad_x = None
         if ctx.needs_input_grad[0]:
             sums = torch.stack([grad_weight, grad_bias])
-            with ctx.clock.during("communication"):
-                traffic.all_reduce(sums)
+            ctx.add_up(sums)
             if ctx.is_counted:
                 # The moments' share is an affine map of the normalised input, which the forward kernel computes.
                 scale = (weight * inverse_std).to(grad.dtype)  # rounded once, so that both shares have the same

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwise import traffic
 from shardwise.backends.base import Backend
 from shardwise.backends.reducing import unchanged
 
@@ -31,8 +32,11 @@ class DDP(Backend):
     def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
         super().after_prepare(model, optimizer)
         norms = [layer for layer in self.module.modules() if isinstance(layer, _BatchNorm)]
-        if self.accelerator.syncs_batchnorm and {*self.module.buffers()} == {b for n in norms for b in n.buffers()}:
-            self.model.broadcast_buffers = False  # they are equal already
+        agreed = {buffer for norm in norms for buffer in norm.buffers() if self.accelerator.syncs_batchnorm}
+        # Buffers that are not saved are constants, such as GraphCast's graphs, and need not be sent at every step.
+        self.model.broadcast_buffers = any(self.module.get_buffer(name) not in agreed for name in self.buffer_names)
+        is_sender = self.model.broadcast_buffers and dist.get_rank() == 0 and dist.get_world_size() > 1
+        self._broadcast_bytes = sum(buffer.nbytes for buffer in self.module.buffers()) if is_sender else 0
         self.reducer.attach(self.module, self.current_loss_scale)
         self.model.register_comm_hook(None, self._average)
 
@@ -41,6 +45,7 @@ class DDP(Backend):
             return unchanged(bucket)
         if bucket.is_last():  # until now, sending has overlapped the backward pass
             self.accelerator.clock.enter("communication")
+            traffic.count(self._broadcast_bytes)
         return self.reducer.reduce(bucket)
 
     def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any, Literal
 
 from torch import nn
@@ -46,7 +47,13 @@ class Sorting:
             return plan
         if self.workers < plan.processes:
             logger.warning("%d rank(s) will idle: raise --sorter_workers.", plan.processes - self.workers)
-        return replace(plan, micro_batch_limit=min(plan.micro_batch_limit, self.sorter.units.largest))
+        # Unless asked to, never cut a unit: BatchNorm would then depend on the number of ranks.
+        unit = self.sorter.units.largest
+        return replace(plan, micro_batch_limit=min(plan.micro_batch_limit, unit) if plan.limit_was_given else unit)
+
+    def accumulation(self, plan: BatchPlan) -> int:
+        """The micro-batches of a rank's share or, where each unit has passes of its own, of a unit."""
+        return ceil(self.sorter.units.largest / plan.micro_batch_limit) if self.takes_gradients else plan.accumulation
 
     def attach(self, model: nn.Module) -> None:
         if self.takes_gradients:

@@ -58,6 +58,8 @@ def _find_best(trials: Trials, ranks: int | None) -> Trial:
     kind = "GPU" if trials.gpus else "resident"
     say(f"The budget is {_size(trials.budget(ranks))} of {kind} memory for each of {ranks} rank(s).\n")
     say(_ROW.format("backend", "ranks", "micro-batch", "samples/s", "peak GiB", "result"))
+    if trials.config.get("sorter") == "CD-GraB":  # further ranks would idle
+        ranks = min(ranks, trials.config["sorter_workers"])
     backends = usable_backends(trials.config, ranks, bool(trials.gpus))
     results = Search(backends, ranks, trials.config["batch_size"], attempt).run()
     if not fastest(results):

@@ -1,10 +1,12 @@
 """The classifier's options."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from shardwise.errors import ShardwiseError
 
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt")
 _LARGEST_SMALL_IMAGE = 64
 
 
@@ -37,6 +39,8 @@ class ResNetConfig:
         self._require("zero_init_residual", isinstance(self.zero_init_residual, bool), "true or false")
         is_named = isinstance(self.weights, str) and self.weights != ""
         self._require("weights", self.weights is None or is_named, "a file, a name such as DEFAULT, or null")
+        if self.weights and self.weights.lower().endswith(WEIGHT_SUFFIXES):
+            self.weights = str(Path(self.weights).expanduser().absolute())
         if not self.is_resnet:
             reason = f"for {self.name}, which is no ResNet, ResNeXt or Wide ResNet"
             self._require("stem", self.stem != "small", f"auto or standard {reason}")

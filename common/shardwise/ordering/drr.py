@@ -44,6 +44,13 @@ class Step:
         return own + [[]] * (max(map(len, self.by_rank)) - len(own))
 
 
+@torch.compiler.disable
+def _keep_gradients_local(wrapper: DistributedDataParallel | None = None) -> None:
+    """As inside no_sync(). By default, for the wrapper whose forward pass is under way."""
+    if wrapper := wrapper or DistributedDataParallel._active_ddp_module:
+        wrapper.require_backward_grad_sync = False
+
+
 class DRR(Sampler[list[int]]):
     """Distributed random reshuffling: each worker keeps its own units, and shuffles them anew every epoch.
 
@@ -90,9 +97,12 @@ class DRR(Sampler[list[int]]):
 
     def attach(self, model: nn.Module) -> None:
         """Take over the reduction of this model's gradients. It must be on its device."""
+        model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         if isinstance(model, DistributedDataParallel):
-            model.require_backward_grad_sync = False  # as inside no_sync()
-            model = model.module
+            _keep_gradients_local(model)
+            model = getattr(model.module, "_orig_mod", model.module)
+        elif ranks() > 1:  # it may be wrapped yet
+            model.register_forward_pre_hook(lambda *_: _keep_gradients_local())
         if any(hasattr(p, mark) for p in model.parameters() for mark in _MARKS_OF_SHARDING):
             raise ShardwiseError("The sorter needs each worker's own gradient, which FSDP and ZeRO reduce at once.")
         for name, layer in model.named_modules():
@@ -121,7 +131,8 @@ class DRR(Sampler[list[int]]):
         for step in [self.plan(self._epoch, number) for number in range(self._steps_done, self.units.steps)]:
             passes = [list(chain.from_iterable(step.turns))] if self.unit == "example" else step.turns
             # A rank without a unit runs a stand-in, which counts for nothing, so that it too calls `step`.
-            yield from (samples or step.batch[:1] for samples in passes)
+            # It has two samples, which is the fewest that BatchNorm takes.
+            yield from (samples or step.batch[:2] for samples in passes)
 
     def __len__(self) -> int:
         if self.unit == "example":

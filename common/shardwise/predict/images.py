@@ -38,7 +38,10 @@ def predict(run: Path, source: str, output: Path) -> str:
     weights, about = load_model(run)
     format, device = ImageFormat.from_dict(about["image_format"]), choose_device()
     model = rebuild_classifier(about)
-    model.load_state_dict(weights)
+    state = model.state_dict()  # has the version notes that some models ask for
+    state.clear()
+    state.update(weights)
+    model.load_state_dict(state)
     model.to(device).eval()
 
     predictions = _classify(model, read_images(path, format), about["classes"], format, device)

@@ -35,6 +35,8 @@ def _continues(key: str, before: Any, now: Any) -> bool:
         return now >= before
     if key == "init_from" and before and now:  # not read again, and it lies elsewhere on another machine
         return _last_folders(before) == _last_folders(now)
+    if key == "model.weights" and before and now:  # likewise
+        return Path(before).name == Path(now).name
     return before == now
 
 

@@ -14,6 +14,7 @@ import psutil
 import yaml
 
 from shardwise.checkpoints import MODEL_FILE
+from shardwise.config import RunConfig
 from shardwise.errors import ShardwiseError
 from shardwise.files import write_json, write_text
 from shardwise.run.experiment import check_same_experiment
@@ -76,7 +77,9 @@ class RunFolder:
             record = _read_json(self._record)
             if record["format"] > FORMAT:
                 raise ShardwiseError(f"{self.path} has format {record['format']}, which needs a newer Shardwise.")
-            check_same_experiment(self.path, record["config"], config)
+            # A release from before an option, such as the sorter, ran as the option's default does.
+            defaults = {key: value for key, value in RunConfig().resolved().items() if key in config}
+            check_same_experiment(self.path, defaults | record["config"], config)
             if identity is not None:
                 check_same_experiment(self.path, record["identity"], identity)
 

@@ -20,7 +20,7 @@ _LIBRARIES = ("shardwise", "torch", "accelerate", "deepspeed", "neuraloperator",
 
 def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
     """What the run really got, read from the prepared objects and not from the config."""
-    device, backend = accelerator.device, accelerator.backend
+    device, backend, plan = accelerator.device, accelerator.backend, accelerator.loaders[0].plan
     return {
         "backend": backend.name,
         "processes": accelerator.num_processes,
@@ -31,8 +31,8 @@ def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
         "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
         "activation_checkpointing": accelerator.recomputes,
         "compiled": accelerator.compiles,
-        "micro_batch_size": accelerator.loaders[0].plan.micro_batch_size,
-        "accumulation": accelerator.loaders[0].plan.accumulation,
+        "micro_batch_size": plan.micro_batch_size,
+        "accumulation": accelerator.sorting.accumulation(plan) if accelerator.sorting else plan.accumulation,
         "batchnorm": any(isinstance(module, _BatchNorm) for module in backend.module.modules()),
         "parameters": sum(map(prod, backend.shapes.values())),
         "local_parameters": backend.local_parameters(),

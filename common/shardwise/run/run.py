@@ -131,6 +131,8 @@ class Run:
     def epochs(self) -> Iterator[int]:
         """The epochs that remain, counted from 1. Each ends in a checkpoint."""
         progress, patience = self.progress, self._config.patience or math.inf
+        if progress.ended:
+            logger.info("The recipe ended training after epoch %d, so no further one is run.", progress.epochs_done)
         while progress.epochs_done < self._config.epochs and not progress.ended:
             if progress.best and progress.epochs_done - progress.best.epoch >= patience:
                 logger.info("No better score for %d epoch(s): training ends here.", patience)

@@ -1,6 +1,6 @@
 """From the options to a vocabulary and the training, validation and test text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from shardwise.data.text.download import download
 from shardwise.data.text.files import read_folder
 from shardwise.data.text.generate import generate
 from shardwise.data.text.windows import Windows
-from shardwise.data.text.words import END_OF_LINE
+from shardwise.data.text.words import END_OF_LINE, look_up
 from shardwise.options.text import TextConfig
 
 
@@ -31,6 +31,15 @@ class Text:
 
     def windows(self, split: Split, streams: int) -> Windows:
         return Windows(getattr(self, split), streams, self.window, self.vocabulary.index(END_OF_LINE))
+
+    def in_vocabulary(self, words: list[str]) -> "Text":
+        """The same text, numbered as another model's words are. Those that it lacks become <unk>."""
+        if words == self.vocabulary:
+            return self
+        numbers, lacking = look_up(self.vocabulary, {word: number for number, word in enumerate(words)})
+        splits = {split: torch.from_numpy(numbers)[getattr(self, split)] for split in SPLITS}
+        description = f"{self.description}, of which the given weights' {len(words):,} lack {lacking:,}"
+        return replace(self, vocabulary=words, description=description, **splits)  # type: ignore[arg-type]
 
 
 def load_text(config: TextConfig) -> Text:

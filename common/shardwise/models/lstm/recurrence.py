@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from shardwise.options.lstm import LSTMConfig
 
@@ -27,8 +28,16 @@ class Recurrence(nn.LSTM):
         return y.to(x.dtype), state
 
     def _run(self, x: Tensor, state: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+        if not (self.training and self.dropout):
+            return self._layers(x, state, weights)
+        # cuDNN's dropout has a generator of its own, which neither recomputation nor a checkpoint would restore.
+        states = []
+        for layer, own in enumerate(state.split(1, dim=2)):
+            x, own = self._layers(F.dropout(x, self.dropout) if layer else x, own, weights[4 * layer : 4 * layer + 4])
+            states.append(own)
+        return x, torch.cat(states, dim=2)
+
+    def _layers(self, x: Tensor, state: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
         first = state.to(x.dtype).permute(1, 2, 0, 3).contiguous().unbind()
-        y, h, c = torch.lstm(
-            x, first, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional, True
-        )
+        y, h, c = torch.lstm(x, first, weights, True, state.shape[2], 0.0, self.training, False, True)
         return y, torch.stack([h.detach().transpose(0, 1), c.detach().transpose(0, 1)], dim=1).float().contiguous()

@@ -14,7 +14,7 @@ from shardwise.models.resnet.weights import load_given_weights
 from shardwise.options.resnet import ResNetConfig
 
 _BLOCKS = {
-    *("BasicBlock", "Bottleneck", "ResBottleneckBlock", "_DenseLayer", "CNBlock", "Fire"),
+    *("BasicBlock", "Bottleneck", "ResBottleneckBlock", "_DenseBlock", "CNBlock", "Fire"),
     *("InvertedResidual", "_InvertedResidual", "MBConv", "FusedMBConv"),
     *("Inception", "InceptionA", "InceptionB", "InceptionC", "InceptionD", "InceptionE"),
     *("EncoderBlock", "SwinTransformerBlock", "SwinTransformerBlockV2", "PartitionAttentionLayer"),

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torchvision.models import get_model_weights
 
 from shardwise.errors import ShardwiseError
+from shardwise.options.resnet import WEIGHT_SUFFIXES
 
-_SUFFIXES = (".safetensors", ".pth", ".pt")
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
 _AUXILIARY_HEADS = ("aux1.", "aux2.", "AuxLogits.")
@@ -23,7 +23,7 @@ _OLD_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
 
 def load_given_weights(model: nn.Module, name: str, source: str) -> None:
     """Load all of `source` into the classifier called `name`, except a head for another number of classes."""
-    stored = _read(Path(source).expanduser()) if source.lower().endswith(_SUFFIXES) else _download(name, source)
+    stored = _read(Path(source).expanduser()) if source.lower().endswith(WEIGHT_SUFFIXES) else _download(name, source)
     given, state = _tensors(stored, source), model.state_dict()
     head = [key for key, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
     for key, own in state.items():
@@ -56,7 +56,7 @@ def _download(name: str, source: str) -> Any:
     published = get_model_weights(name).__members__
     if source not in published:
         raise ShardwiseError(
-            f"model.weights is {source!r}. Give a file that ends in {', '.join(_SUFFIXES)}, "
+            f"model.weights is {source!r}. Give a file that ends in {', '.join(WEIGHT_SUFFIXES)}, "
             f"or one of torchvision's names for {name}: {', '.join(published)}."
         )
     try:
