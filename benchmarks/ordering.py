@@ -1,7 +1,6 @@
 """What CD-GraB buys: how close logistic regression on MNIST comes to its optimal loss, beside D-RR."""
 
 import argparse
-import gzip
 import statistics
 from pathlib import Path
 
@@ -10,19 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from measuring import print_header, print_row
+from shardwise.data.images import ImageConfig, ImageFormat, load_images
 from shardwise.ordering import DRR, CDGraB
 
 IMAGES, WEIGHT_DECAY, WORKERS, BATCH = 16_384, 1e-3, 4, 16
 
 
 def load(folder: Path) -> tuple[Tensor, Tensor]:
-    def read(name: str, header: int) -> Tensor:
-        return torch.frombuffer(bytearray(gzip.decompress(next(folder.rglob(name)).read_bytes())), dtype=torch.uint8)[
-            header:
-        ]
-
-    images = read("train-images*", 16).view(-1, 1, 28, 28)[:IMAGES]
-    return F.avg_pool2d(images / 255, 2).flatten(1), read("train-labels*", 8)[:IMAGES].long()
+    data = load_images(ImageConfig(path=folder), "mnist", ImageFormat(1, 28, (0.0,), (1.0,)))
+    images, labels, _ = data.train[:IMAGES]
+    return F.avg_pool2d(images / 255, 2).flatten(1), labels
 
 
 def loss_of(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

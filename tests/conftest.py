@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+torch.set_num_threads(1)  # files run side by side, and threads that wait for a busy core are slow
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
