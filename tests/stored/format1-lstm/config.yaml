@@ -1,0 +1,44 @@
+output: null
+seed: 0
+epochs: 3
+batch_size: 16
+micro_batch_size: null
+lr: 1.0
+clip_norm: 0.25
+sorter: CD-GraB
+sorter_workers: 4
+sorter_unit: batch
+patience: null
+init_from: null
+activation_checkpointing: false
+mixed_precision: null
+compression: none
+powersgd_rank: 2
+powersgd_start_step: 5
+communication: null
+deepspeed_config: null
+stop_at_step: 9
+trial_steps: null
+time_limit: null
+log_every: 1
+log_with: null
+profile_steps: null
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 1
+momentum: 0.9
+schedule: step
+decay_epochs: 10
+decay_factor: 0.1
+carry_state: true
+model:
+  width: 4
+  layers: 2
+  dropout: 0.0
+  fused_output: true
+data:
+  path: null
+  generated_tokens: 3000
+  generated_words: 40
+  max_words: null
+  window: 35

@@ -1,0 +1,65 @@
+output: null
+seed: 0
+epochs: 3
+batch_size: 32
+micro_batch_size: null
+lr: 0.02
+clip_norm: null
+sorter: null
+sorter_workers: 4
+sorter_unit: batch
+patience: null
+init_from: null
+activation_checkpointing: false
+mixed_precision: null
+compression: none
+powersgd_rank: 2
+powersgd_start_step: 5
+communication: null
+deepspeed_config: null
+stop_at_step: 7
+trial_steps: null
+time_limit: null
+log_every: 1
+log_with: null
+profile_steps: null
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 1
+lr_batch_size: null
+schedule: one_cycle
+momentum: 0.9
+weight_decay: 0.0005
+label_smoothing: 0.1
+target_loss: null
+sync_batchnorm: true
+image_size: 32
+mean:
+- 0.4914
+- 0.4822
+- 0.4465
+std:
+- 0.247
+- 0.2435
+- 0.2616
+crop_padding: 4
+flip: true
+cutout: 8
+model:
+  name: resnet18
+  stem: auto
+  layers:
+  - 1
+  - 1
+  - 1
+  - 1
+  width: 2
+  zero_init_residual: true
+  weights: null
+data:
+  path: null
+  validation_fraction: 0.05
+  generated_train_samples: 160
+  generated_test_samples: 50
+  workers: null
+  memory_gb: 2.0
