@@ -32,14 +32,13 @@ def run(command: list, threads: int | None = None) -> dict | None:
     # Not the system's temporary folder, which may lie in memory.
     (ROOT / "runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "runs") as folder:
-        started = time.time()
         words = [*map(str, command), "--output", folder]
         result = subprocess.run(words, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
         if result.returncode:
             print(f"failed: {' '.join(words)}\n{result.stderr[-2000:]}", file=sys.stderr)
             return None
-        extras = {"wall_seconds": time.time() - started, "rows": read_rows(Path(folder, "metrics.jsonl"))}
-        return json.loads(Path(folder, "summary.json").read_text()) | extras
+        rows = read_rows(Path(folder, "metrics.jsonl"))
+        return json.loads(Path(folder, "summary.json").read_text()) | {"rows": rows}
 
 
 def run_in_turn(commands: list[list], repeats: int, threads: int | None = None) -> list[list[dict]]:
