@@ -1,24 +1,21 @@
 """A run's saved past: resuming from it, adding to it, and keeping the best model."""
 
-import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from shardwise.backends.base import Backend
-from shardwise.checkpoints import MODEL_FILE
 from shardwise.checkpoints.model_file import export_model, read_description
-from shardwise.checkpoints.store import MANIFEST, Checkpoint, CheckpointStore, find_damage
+from shardwise.checkpoints.store import Checkpoint, CheckpointStore, find_damage
 from shardwise.checkpoints.tensors import TensorReader
 from shardwise.checkpoints.training_state import TrainingState
-from shardwise.checkpoints.weights import check_weights, read_weights
+from shardwise.checkpoints.weights import read_weights
 from shardwise.collectives import on_main_rank
 from shardwise.config import RunConfig
 from shardwise.errors import ShardwiseError
 from shardwise.run.folder import RunFolder
+from shardwise.run.initial_weights import InitialWeights
 from shardwise.run.progress import Best, Progress
-
-logger = logging.getLogger(__name__)
 
 
 class History:
@@ -41,7 +38,7 @@ class History:
                     "Give another --output; --init_from starts it from these weights."
                 )
             if self._config.init_from:
-                self._load_weights(self._config.init_from)
+                InitialWeights(self._config.init_from).load(self._backend)
             self._state.random.reseed(step=0)
             return Progress()
 
@@ -78,32 +75,6 @@ class History:
         description = self._about | {"step": best.step, "epoch": best.epoch, "metrics": best.metrics}
         source = self._store.folder / best.checkpoint
         on_main_rank(lambda: export_model(Checkpoint.open(source), self._folder.model, description))
-
-    def _load_weights(self, source: Path) -> None:
-        if (source / MODEL_FILE).exists():
-            source /= MODEL_FILE
-        if source.is_file():
-            tensors = TensorReader.of_model_file(source)
-        elif (source / MANIFEST).exists():
-            if damage := find_damage(source):
-                raise ShardwiseError(f"--init_from {source} is damaged: {damage}.")
-            tensors = Checkpoint.open(source).tensors
-        elif checkpoint := CheckpointStore(RunFolder(source).checkpoints).newest_whole():
-            source, tensors = checkpoint.path, checkpoint.tensors
-        else:
-            raise ShardwiseError(f"--init_from {source} {'holds no weights' if source.exists() else 'does not exist'}.")
-        check_weights(self._backend, tensors, source)
-        read_weights(self._backend, tensors)
-        logger.info("Starting from the weights of %s.", source)
-
-
-def describe_weights(source: Path | None) -> dict[str, Any]:
-    """The description that goes with a source of initial weights."""
-    if source is None:
-        return {}
-    if (source / MANIFEST).exists():
-        return RunFolder(source.resolve().parent.parent).read_about()
-    return read_description(source if source.is_file() else source / MODEL_FILE) or RunFolder(source).read_about()
 
 
 def _best_checkpoint(checkpoint: Checkpoint) -> str | None:

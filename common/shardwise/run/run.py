@@ -4,27 +4,28 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import torch
-
 from shardwise.backends.accelerator import Accelerator
 from shardwise.backends.loader import ShardedLoader
 from shardwise.checkpoints.registered import Stateful
+from shardwise.checkpoints.store import CheckpointStore
 from shardwise.checkpoints.training_state import TrainingState
-from shardwise.collectives import from_each_rank, on_main_rank
+from shardwise.collectives import on_main_rank
 from shardwise.config import RunConfig
 from shardwise.errors import ShardwiseError
 from shardwise.run import report
 from shardwise.run.agreement import Agreement, Votes
 from shardwise.run.console import log_to_file
+from shardwise.run.evaluation import Measure, evaluate
 from shardwise.run.folder import RunFolder, new_folder_name
-from shardwise.run.history import History, describe_weights
+from shardwise.run.history import History
+from shardwise.run.initial_weights import InitialWeights
 from shardwise.run.journal import Journal
 from shardwise.run.lifeline import Lifeline
 from shardwise.run.machines import check_same, check_shared
@@ -73,11 +74,12 @@ class Run:
 
     def inherited(self) -> dict[str, Any]:
         """What was given as `export` with the weights that this run will resume or start from; else nothing."""
-        return on_main_rank(lambda: self._folder.read_about() or describe_weights(self._config.init_from))
+        source = self._config.init_from
+        return on_main_rank(lambda: self._folder.read_about() or (InitialWeights(source).describe() if source else {}))
 
     def has_weights(self) -> bool:
         """Whether `start` will load a checkpoint or `init_from`, so that the model needs no weights of its own."""
-        return on_main_rank(lambda: bool(self._config.init_from) or any(self._folder.checkpoints.glob("step_*")))
+        return on_main_rank(lambda: bool(self._config.init_from or CheckpointStore(self._folder.checkpoints).paths()))
 
     def start(self, data: str = "", identity: Mapping[str, Any] = {}, export: Mapping[str, Any] = {}) -> None:
         """Open the run folder and resume from it, once everything has been prepared.
@@ -196,34 +198,21 @@ class Run:
 
     # Evaluation
 
-    @torch.no_grad()
-    def evaluate(self, loader: ShardedLoader, measure: Callable[[Any], Mapping[str, torch.Tensor]]) -> dict[str, float]:
+    def evaluate(self, loader: ShardedLoader, measure: Measure) -> dict[str, float]:
         """The mean over all samples of what `measure` returns as means over a micro-batch, and the `samples` count.
 
         Where the data set has `targets_per_sample`, the means and the count are over targets.
         """
-        model = self._accelerator.backend.model
-        was_training = model.training
-        model.eval()
         self._clock.enter("evaluation")
-        loader.set_epoch(0)
         self._pace.start_step()
-        sums: dict[str, torch.Tensor] = {}
-        samples = 0
-        for batch in loader:
-            micro_batch, means = self._accelerator.micro_batch, measure(batch)
-            assert micro_batch
-            samples += micro_batch.weight
-            for key, mean in means.items():
-                sums[key] = sums.get(key, 0) + mean.double() * micro_batch.weight
-            if not self._in_batches:  # inside a step, there is no consistent state to save
-                self._pace.end_step()
-                self._stop_if_asked(self._agreement.exchange(self._votes()))
-        parts = from_each_rank((samples, {key: total.item() for key, total in sums.items()}))
-        samples = sum(count for count, _ in parts)
-        model.train(was_training)
+        means = evaluate(self._accelerator, loader, measure, self._close_evaluation_step)
         self._clock.enter("other")
-        return {key: sum(part[key] for _, part in parts) / samples for key in sums} | {"samples": samples}
+        return means
+
+    def _close_evaluation_step(self) -> None:
+        if not self._in_batches:  # inside a training step, there is no consistent state to save
+            self._pace.end_step()
+            self._stop_if_asked(self._agreement.exchange(self._votes()))
 
     def validate(self, metrics: Mapping[str, float], score: str, higher_is_better: bool = False) -> None:
         """Log the epoch's validation metrics. The one named by `score` picks the best epoch."""
