@@ -8,7 +8,6 @@ from typing import Any
 from shardwise.compare.comparison import Comparison
 from shardwise.compare.groups import Group
 from shardwise.compare.record import Record
-from shardwise.compare.sections import last_loss, metric
 from shardwise.compare.wording import printable, setting
 from shardwise.tables import csv_text
 
@@ -43,7 +42,7 @@ def _run(comparison: Comparison, run: Record) -> dict[str, Any]:
         "status": run.status,
         "steps": run.steps,
         "settings": comparison.settings[run],
-        "last_loss": last_loss(run),
+        "last_loss": run.last_loss(),
         "metrics": run.metrics,
         **{key: run.cost(key) for key in _COSTS},
         "rank_peak_memory_bytes": run.rank_memory,
@@ -61,9 +60,9 @@ def _run(comparison: Comparison, run: Record) -> dict[str, Any]:
 
 
 def _group(comparison: Comparison, group: Group) -> dict[str, Any]:
-    metrics = {key: group.spread(partial(metric, key=key)) for key in comparison.metric_keys}
+    metrics = {key: group.spread(partial(Record.metric, key=key)) for key in comparison.metric_keys}
     others = {key: group.spread(partial(Record.cost, key=key)) for key in _COSTS}
-    others["last_loss"] = group.spread(last_loss)
+    others["last_loss"] = group.spread(Record.last_loss)
     return {
         "name": group.name,
         "runs": [run.name for run in group.runs],

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwise.compare.wording import printable
 from shardwise.errors import ShardwiseError
-from shardwise.run.folder import FORMAT, RunFolder
+from shardwise.run.folder import RunFolder
 from shardwise.run.metrics_log import iter_rows
 
 
@@ -68,6 +68,12 @@ class Record:
         measured = [numbers(rank) for rank in ranks] if isinstance(ranks, list) else []
         return [rank["peak_memory_bytes"] for rank in measured if "peak_memory_bytes" in rank]
 
+    def last_loss(self) -> float | None:
+        return float(self.curves["loss"].values[-1]) if "loss" in self.curves else None
+
+    def metric(self, key: str) -> float | None:
+        return self.metrics.get(key)
+
     def cost(self, key: str) -> float | None:
         return numbers(self.summary).get(key)
 
@@ -85,8 +91,7 @@ def read_record(name: str, path: Path) -> Record:
 
     in_use = folder.is_in_use()  # before the summary, or a run that ends between the two would look killed
     about, summary = read(folder.read_about), read(folder.read_summary)
-    if numbers(about).get("format", FORMAT) > FORMAT:
-        raise ShardwiseError(f"{path} has format {about['format']}, which needs a newer Shardwise.")
+    folder.check_format(about)
     config, launch = read(folder.read_config), read(folder.read_launch)
     curves = read(lambda: read_curves(folder.metrics, lambda key: key == "loss" or key.startswith("val/")))
 

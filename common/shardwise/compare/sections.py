@@ -63,8 +63,8 @@ def _results(comparison: Comparison, whole: bool) -> Section:
     groups, keys = comparison.groups, comparison.metric_keys
     shown = keys if whole else _main_metrics(comparison)
     fields = {"status": [group.status for group in groups]}
-    fields |= _measured(groups, {"steps": lambda run: run.steps, "last loss": last_loss})
-    fields |= _measured(groups, {printable(key): partial(metric, key=key) for key in shown})
+    fields |= _measured(groups, {"steps": lambda run: run.steps, "last loss": Record.last_loss})
+    fields |= _measured(groups, {printable(key): partial(Record.metric, key=key) for key in shown})
     notes = [problem for run in comparison.runs for problem in run.problems]
     if len(shown) < len(keys):
         notes.append(f"{count(len(keys) - len(shown), 'more metric')}: --all shows them.")
@@ -144,11 +144,3 @@ def _two_places(value: float) -> str:
 
 def _seconds(run: Record, phase: str) -> float | None:
     return run.seconds.get(phase)
-
-
-def metric(run: Record, key: str) -> float | None:
-    return run.metrics.get(key)
-
-
-def last_loss(run: Record) -> float | None:
-    return float(run.curves["loss"].values[-1]) if "loss" in run.curves else None

@@ -1,11 +1,11 @@
 """The settings in which runs differ."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, fields
+from collections.abc import Sequence
 from typing import Any
 
 from shardwise.compare.record import Record
 from shardwise.compare.wording import setting
+from shardwise.run.settings import flatten, with_later_options
 
 # What the run really got, from its summary. This stands in for what the config and the launcher asked for.
 _GOT = ("backend", "processes", "pipeline_stages", "device", "threads", "precision", "compiled")
@@ -28,18 +28,18 @@ _NOISE = {
 
 def differing_settings(runs: Sequence[Record]) -> dict[Record, dict[str, Any]]:
     """Each run's values of the settings that differ. A run lacks those that it does not have."""
-    settings = {run: _settings(run) for run in runs}
+    options = {key for run in runs for key in run.config}
+    settings = {run: _settings(run, options) for run in runs}
     keys = list(dict.fromkeys(key for values in settings.values() for key in values))
-    _fill_in_later_options(settings)
     differing = [key for key in keys if _differs(key, settings)]
     return {run: {key: values[key] for key in differing if key in values} for run, values in settings.items()}
 
 
-def _settings(run: Record) -> dict[str, Any]:
-    launch = run.launch
+def _settings(run: Record, options: set[str]) -> dict[str, Any]:
+    launch, config = run.launch, with_later_options(run.config, options) if run.config else {}
     got = {key: run.summary[key] for key in _GOT if key in run.summary}
     values = ({"recipe": run.recipe} if run.recipe else {}) | got
-    values |= {key: value for key, value in _leaves(run.config, depth=1) if key not in got}
+    values |= {key: value for key, value in flatten(config) if key not in got}
     values |= {key: launch[key] for key in ("launcher", "git_commit") if key in launch}
     for prefix, section in (
         ("launcher.", "launcher_config"),
@@ -48,33 +48,9 @@ def _settings(run: Record) -> dict[str, Any]:
         ("versions.", "versions"),
     ):
         if isinstance(launch.get(section), dict):
-            values.update(_leaves(launch[section], prefix))
+            values.update(flatten(launch[section], prefix, depth=8))
     left_out = _NOISE.union(*(_ASKED_FOR.get(key, ()) for key in got))
     return {key: value for key, value in values.items() if key not in left_out}
-
-
-def _leaves(values: dict[str, Any], prefix: str = "", depth: int = 8) -> Iterator[tuple[str, Any]]:
-    """A mapping below `depth` is one setting, so that an entry which it lacks is a difference."""
-    for key, value in values.items():
-        if depth and isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.", depth - 1)
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _fill_in_later_options(settings: dict[Record, dict[str, Any]]) -> None:
-    """A release from before an option, such as compression, ran as the option's default does."""
-    configured = [run for run in settings if run.config]
-    options = {key for run in configured for key in run.config}
-    if all(run.config.keys() == options for run in configured):
-        return
-    from shardwise.config import RunConfig  # slow to import, and seldom needed
-
-    for field in fields(RunConfig):
-        if field.default is not MISSING and any(field.name in values for values in settings.values()):
-            for run in configured:
-                if field.name not in run.config:
-                    settings[run].setdefault(field.name, field.default)
 
 
 def _differs(key: str, settings: dict[Record, dict[str, Any]]) -> bool:

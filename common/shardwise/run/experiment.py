@@ -1,10 +1,10 @@
 """Which changes leave a run the same experiment."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ShardwiseError
+from shardwise.run.settings import flatten, pinpoint
 
 # Files may move between machines: their contents are compared instead, through the run's identity.
 _MAY_CHANGE = {
@@ -19,7 +19,7 @@ def check_same_experiment(folder: Path, stored: dict[str, Any], given: dict[str,
     """Refuse, by name, whatever differs. A key that the stored run lacks was added by a later release."""
     before, now = dict(flatten(stored)), dict(flatten(given))
     differences = [
-        _describe(key, before[key], now.get(key, "absent"))
+        "{} was {} and is now {}".format(*pinpoint(key, before[key], now.get(key, "absent")))
         for key in before
         if key not in _MAY_CHANGE and not _continues(key, before[key], now.get(key, "absent"))
     ]
@@ -44,20 +44,3 @@ def _last_folders(path: str) -> tuple[str, ...]:
     """Enough of a path to name a run, down to one of its checkpoints."""
     parts = tuple(part for part in Path(path).parts if part not in ("checkpoints", "model.safetensors"))
     return parts[-2:]
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and not prefix:  # a mapping within a section is one setting
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _describe(key: str, before: Any, now: Any) -> str:
-    if isinstance(before, list) and isinstance(now, list) and max(len(before), len(now)) > 8:
-        if len(before) != len(now):
-            return f"{key} had {len(before)} entries and now has {len(now)}"
-        index = next(i for i, (old, new) in enumerate(zip(before, now, strict=True)) if old != new)
-        return _describe(f"{key}[{index}]", before[index], now[index])
-    return f"{key} was {before} and is now {now}"

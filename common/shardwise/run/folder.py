@@ -14,10 +14,10 @@ import psutil
 import yaml
 
 from shardwise.checkpoints import MODEL_FILE
-from shardwise.config import RunConfig
 from shardwise.errors import ShardwiseError
 from shardwise.files import write_json, write_text
 from shardwise.run.experiment import check_same_experiment
+from shardwise.run.settings import with_later_options
 
 FORMAT = 1
 
@@ -75,13 +75,14 @@ class RunFolder:
         self._take_lock()
         if self._record.exists():
             record = _read_json(self._record)
-            if record["format"] > FORMAT:
-                raise ShardwiseError(f"{self.path} has format {record['format']}, which needs a newer Shardwise.")
-            # A release from before an option, such as the sorter, ran as the option's default does.
-            defaults = {key: value for key, value in RunConfig().resolved().items() if key in config}
-            check_same_experiment(self.path, defaults | record["config"], config)
+            self.check_format(record)
+            check_same_experiment(self.path, with_later_options(record["config"], config), config)
             if identity is not None:
                 check_same_experiment(self.path, record["identity"], identity)
+
+    def check_format(self, about: dict[str, Any]) -> None:
+        if isinstance(found := about.get("format"), int | float) and found > FORMAT:
+            raise ShardwiseError(f"{self.path} has format {found}, which needs a newer Shardwise.")
 
     def release(self) -> None:
         if self._lock:

@@ -13,9 +13,10 @@ import time
 from contextlib import suppress
 
 from shardwise.backends import process_group
-from shardwise.backends.launcher import local_rank, machine_name, several_machines
+from shardwise.backends.launcher import local_rank, several_machines
 from shardwise.collectives import from_each_rank, on_main_rank, rank, ranks
 from shardwise.errors import ShardwiseError
+from shardwise.run.machines import this_rank
 from shardwise.run.stopping import abandon, lost_contact
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}  # lost after 35 seconds of silence
@@ -55,7 +56,7 @@ class Lifeline:
                 connection.send(b".")
 
     def _connect(self, address: str) -> None:
-        names = from_each_rank(f"rank {rank()} ({machine_name()})")
+        names = from_each_rank(this_rank())
         if rank():
             connection = socket.create_connection(on_main_rank(lambda: ("", 0)), _SECONDS_TO_CONNECT)
             connection.sendall(rank().to_bytes(4))

@@ -11,7 +11,7 @@ from typing import Any
 from shardwise.backends.launcher import machine_name, several_machines
 from shardwise.collectives import from_each_rank, on_main_rank, rank
 from shardwise.errors import ShardwiseError
-from shardwise.run.experiment import flatten
+from shardwise.run.settings import flatten, pinpoint
 
 # Each machine may keep its own copy of a file anywhere: contents are compared, through the backend and the identity.
 _OWN_TO_A_MACHINE = {"data.path", "data.download", "data.workers", "deepspeed_config", "time_limit"}
@@ -25,7 +25,8 @@ def check_same(what: str, values: dict[str, Any]) -> None:
     own = {key: value for key, value in flatten(values) if key not in _OWN_TO_A_MACHINE}
     first = on_main_rank(lambda: own)
     pairs = ((key, first.get(key, "absent"), own.get(key, "absent")) for key in first | own)
-    differences = "; ".join(_describe(*pair) for pair in pairs if pair[1] != pair[2])
+    shown = (pinpoint(*pair) for pair in pairs if pair[1] != pair[2])
+    differences = "; ".join(f"{key} is {theirs} on rank 0 and {ours} on {this_rank()}" for key, theirs, ours in shown)
     if found := _first_complaint(differences):
         raise ShardwiseError(f"The machines have different {what}: {found}. Give all of them the same.")
 
@@ -36,9 +37,9 @@ def check_shared(folder: Path) -> None:
         return
     probe = folder / on_main_rank(lambda: f".shared-{secrets.token_hex(8)}")
     created = on_main_rank(lambda: _put(probe))
-    complaint = "" if _appears(probe) else f"{_who()} does not see rank 0's files in {folder.absolute()}"
+    complaint = "" if _appears(probe) else f"{this_rank()} does not see rank 0's files in {folder.absolute()}"
     if not complaint and not os.access(folder, os.W_OK):
-        complaint = f"{_who()} may not write to {folder.absolute()}"
+        complaint = f"{this_rank()} may not write to {folder.absolute()}"
     found = _first_complaint(complaint)
     on_main_rank(lambda: _remove(probe, created if found else []))
     if found:
@@ -48,21 +49,12 @@ def check_shared(folder: Path) -> None:
         )
 
 
-def _who() -> str:
+def this_rank() -> str:
     return f"rank {rank()} ({machine_name()})"
 
 
 def _first_complaint(own: str) -> str:
     return next(filter(None, from_each_rank(own)), "")
-
-
-def _describe(key: str, first: Any, own: Any) -> str:
-    if isinstance(first, list) and isinstance(own, list) and max(len(first), len(own)) > 8:
-        if len(first) != len(own):
-            return _describe(f"the length of {key}", len(first), len(own))
-        index = next(i for i in range(len(own)) if first[i] != own[i])
-        return _describe(f"{key}[{index}]", first[index], own[index])
-    return f"{key} is {first} on rank 0 and {own} on {_who()}"
 
 
 def _put(probe: Path) -> list[Path]:

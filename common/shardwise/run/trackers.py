@@ -13,7 +13,7 @@ from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracke
 
 from shardwise.errors import ShardwiseError
 from shardwise.files import write_json
-from shardwise.run.experiment import flatten
+from shardwise.run.settings import flatten
 
 logger = logging.getLogger(__name__)
 
