@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
+from shardwise.options.checks import expand_home
 
 # One-sided differences at the boundary, as in the H1 error, take four points.
 MIN_RESOLUTION = 4
@@ -32,10 +33,7 @@ class DarcyConfig:
         if self.path is not None:
             if self.download:
                 raise ShardwiseError("data.path and data.download contradict each other: give only one of them.")
-            try:
-                self.path = Path(self.path).expanduser()
-            except RuntimeError as error:
-                raise ShardwiseError(f"data.path {self.path} starts with an unknown home folder.") from error
+            self.path = expand_home(self.path, "data.path")
         if self.train_resolution is not None:
             _require_at_least("train_resolution", self.train_resolution, MIN_RESOLUTION)
         if self.test_resolutions == []:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
+from shardwise.options.checks import expand_home
 
 MAX_GENERATED_SAMPLES = 200_000
 MAX_WORKERS = 256
@@ -28,10 +29,7 @@ class ImageConfig:
 
     def __post_init__(self) -> None:
         if self.path is not None:
-            try:
-                self.path = Path(self.path).expanduser()
-            except RuntimeError as error:
-                raise ShardwiseError(f"data.path {self.path} starts with an unknown home folder.") from error
+            self.path = expand_home(self.path, "data.path")
         if not 0 < self.validation_fraction < 1:
             raise ShardwiseError(f"data.validation_fraction must lie between 0 and 1, not {self.validation_fraction}.")
         if not self.memory_gb >= 0:

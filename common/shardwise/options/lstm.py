@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from shardwise.errors import ShardwiseError
+from shardwise.options.checks import ModelOptions, is_count
 
 
 @dataclass
-class LSTMConfig:
+class LSTMConfig(ModelOptions):
     """Size of an LSTM language model."""
 
     width: int = 32
@@ -20,12 +20,7 @@ class LSTMConfig:
 
     def __post_init__(self) -> None:
         for name in ("width", "layers"):
-            value = getattr(self, name)
-            self._require(name, type(value) is int and value > 0, "a positive integer")
+            self._require(name, is_count(getattr(self, name)), "a positive integer")
         is_number = isinstance(self.dropout, int | float) and not isinstance(self.dropout, bool)
         self._require("dropout", is_number and 0 <= self.dropout < 1, "at least 0 and below 1")
         self._require("fused_output", isinstance(self.fused_output, bool), "true or false")
-
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise ShardwiseError(f"model.{name} must be {expected}, but is {getattr(self, name)!r}.")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from shardwise.errors import ShardwiseError
+from shardwise.options.checks import ModelOptions, is_count
 
 
 @dataclass
-class MNISTConfig:
+class MNISTConfig(ModelOptions):
     """Size of the MNIST network."""
 
     channels: list[int] = field(default_factory=lambda: [32, 64])
@@ -20,16 +20,8 @@ class MNISTConfig:
 
     def __post_init__(self) -> None:
         is_pair = isinstance(self.channels, list | tuple) and len(self.channels) == 2
-        self._require("channels", is_pair and all(map(_is_count, self.channels)), "two positive integers")
-        self._require("hidden", _is_count(self.hidden), "a positive integer")
+        self._require("channels", is_pair and all(map(is_count, self.channels)), "two positive integers")
+        self._require("hidden", is_count(self.hidden), "a positive integer")
         for name in ("conv_dropout", "linear_dropout"):
             value = getattr(self, name)
             self._require(name, type(value) in (int, float) and 0 <= value < 1, "at least 0 and below 1")
-
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise ShardwiseError(f"model.{name} must be {expected}, but is {getattr(self, name)!r}.")
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0

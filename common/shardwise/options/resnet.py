@@ -1,17 +1,16 @@
 """The classifier's options."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from shardwise.errors import ShardwiseError
+from shardwise.options.checks import ModelOptions, expand_home, is_count
 
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt")
 _LARGEST_SMALL_IMAGE = 64
 
 
 @dataclass
-class ResNetConfig:
+class ResNetConfig(ModelOptions):
     """Which of torchvision's classifiers to train, and from which weights."""
 
     name: str = "resnet50"
@@ -34,13 +33,13 @@ class ResNetConfig:
         self._require("stem", self.stem in ("auto", "small", "standard"), "auto, small or standard")
         if self.layers is not None:
             has_four = isinstance(self.layers, list | tuple) and len(self.layers) == 4
-            self._require("layers", has_four and all(map(_is_count, self.layers)), "four positive integers or null")
-        self._require("width", self.width is None or _is_count(self.width), "a positive integer or null")
+            self._require("layers", has_four and all(map(is_count, self.layers)), "four positive integers or null")
+        self._require("width", self.width is None or is_count(self.width), "a positive integer or null")
         self._require("zero_init_residual", isinstance(self.zero_init_residual, bool), "true or false")
         is_named = isinstance(self.weights, str) and self.weights != ""
         self._require("weights", self.weights is None or is_named, "a file, a name such as DEFAULT, or null")
         if self.weights and self.weights.lower().endswith(WEIGHT_SUFFIXES):
-            self.weights = str(Path(self.weights).expanduser().absolute())
+            self.weights = str(expand_home(self.weights, "model.weights").absolute())
         if not self.is_resnet:
             reason = f"for {self.name}, which is no ResNet, ResNeXt or Wide ResNet"
             self._require("stem", self.stem != "small", f"auto or standard {reason}")
@@ -53,11 +52,3 @@ class ResNetConfig:
 
     def has_small_stem(self, size: int) -> bool:
         return self.stem == "small" or (self.stem == "auto" and size <= _LARGEST_SMALL_IMAGE and not self.weights)
-
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise ShardwiseError(f"model.{name} must be {expected}, but is {getattr(self, name)!r}.")
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
+from shardwise.options.checks import expand_home
 
 MIN_WORDS = 3  # <eos>, <unk> and one more
 MAX_GENERATED_TOKENS = 50_000_000
@@ -28,10 +29,7 @@ class TextConfig:
 
     def __post_init__(self) -> None:
         if self.path is not None:
-            try:
-                self.path = Path(self.path).expanduser()
-            except RuntimeError as error:
-                raise ShardwiseError(f"data.path {self.path} starts with an unknown home folder.") from error
+            self.path = expand_home(self.path, "data.path")
         _require_within("generated_tokens", self.generated_tokens, 1, MAX_GENERATED_TOKENS)
         _require_within("generated_words", self.generated_words, MIN_WORDS, MAX_GENERATED_WORDS)
         _require_within("max_words", self.max_words, MIN_WORDS)

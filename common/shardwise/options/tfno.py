@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from shardwise.errors import ShardwiseError
+from shardwise.options.checks import ModelOptions, is_count
 
 
 @dataclass
-class TFNOConfig:
+class TFNOConfig(ModelOptions):
     """Size and shape of a Fourier neural operator."""
 
     n_modes: list[int] = field(default_factory=lambda: [16, 16])
@@ -34,14 +34,12 @@ class TFNOConfig:
     def __post_init__(self) -> None:
         self._require(
             "n_modes",
-            isinstance(self.n_modes, list | tuple)
-            and 1 <= len(self.n_modes) <= 3
-            and all(map(_is_count, self.n_modes)),
+            isinstance(self.n_modes, list | tuple) and 1 <= len(self.n_modes) <= 3 and all(map(is_count, self.n_modes)),
             "one to three positive integers, such as [16, 16]",
         )
         self.n_modes = list(self.n_modes)
         for name in ("hidden_channels", "n_layers"):
-            self._require(name, _is_count(getattr(self, name)), "a positive integer")
+            self._require(name, is_count(getattr(self, name)), "a positive integer")
         for name in ("lifting_channel_ratio", "projection_channel_ratio", "channel_mlp_expansion"):
             self._require(name, _is_amount(getattr(self, name)), "a number that is not negative")
         leaves_a_channel = f"large enough to leave one channel at model.hidden_channels={self.hidden_channels}"
@@ -61,10 +59,6 @@ class TFNOConfig:
             len(self.padding_fractions) == len(self.n_modes) and all(map(_is_amount, self.padding_fractions)),
             f"a fraction that is not negative, or {len(self.n_modes)} of them to match model.n_modes",
         )
-
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise ShardwiseError(f"model.{name} must be {expected}, but is {getattr(self, name)!r}.")
 
     # The widths are rounded as neuraloperator rounds them.
     @property
@@ -89,10 +83,6 @@ class TFNOConfig:
         if isinstance(self.domain_padding, list | tuple):
             return list(self.domain_padding)
         return [self.domain_padding or 0.0] * len(self.n_modes)
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
 def _is_amount(value: object) -> bool:

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from shardwise.errors import ShardwiseError
+from shardwise.options.checks import expand_home
 
 
 @dataclass
@@ -36,10 +36,7 @@ class WeatherConfig:
 
     def __post_init__(self) -> None:
         if self.path is not None and "://" not in str(self.path):
-            try:
-                self.path = str(Path(self.path).expanduser().resolve())
-            except RuntimeError as error:
-                raise ShardwiseError(f"data.path {self.path} starts with an unknown home folder.") from error
+            self.path = str(expand_home(self.path, "data.path").resolve())
         for name in ("variables", "levels"):
             if getattr(self, name) == []:
                 raise ShardwiseError(f"data.{name} is empty: list at least one, or leave it unset.")
