@@ -36,7 +36,7 @@ def write_weights(backend: Backend, writer: TensorWriter) -> None:
 
 
 def check_weights(backend: Backend, stored: TensorReader, source: object) -> None:
-    """Refuse weights that belong to another model, naming the differences."""
+    """Refuse weights that belong to another model, naming the differences. A model may add its `advice_on` them."""
     here = backend.shapes | backend.buffer_shapes
     there = {key[len("model/") :]: tuple(e["shape"]) for key, e in stored.index.items() if key.startswith("model/")}
     differences = [
@@ -46,7 +46,8 @@ def check_weights(backend: Backend, stored: TensorReader, source: object) -> Non
     ]
     if differences:
         more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
-        raise ShardwiseError(f"{source} holds another model: {'; '.join(differences[:3])}{more}.")
+        complaint = f"{source} holds another model: {'; '.join(differences[:3])}{more}."
+        raise ShardwiseError(" ".join([complaint, *getattr(backend.module, "advice_on", lambda _: [])(there)]))
 
 
 @torch.no_grad()

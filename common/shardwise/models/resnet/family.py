@@ -1,5 +1,6 @@
 """ResNet, ResNeXt and Wide ResNet, with a choice of depth, width and stem."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.options.resnet import ResNetConfig
 
 _STOCK_WIDTH = 64
+_STEMS_BY_KERNEL = {(3, 3): "small", (7, 7): "standard"}
 
 
 class SizedResNet(ResNet):
@@ -30,6 +32,16 @@ class SizedResNet(ResNet):
             self.conv1 = _stem(width, kernel=7, stride=2)
         if width != _STOCK_WIDTH:
             self.bn1, self.fc = nn.BatchNorm2d(width), nn.Linear(self.inplanes, classes)
+
+    def advice_on(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        """For weights of these shapes that do not fit. No option need differ: images and classes shape a model too."""
+        advice = []
+        kernel = tuple(shapes.get("conv1.weight", ())[2:])
+        if kernel != self.conv1.kernel_size and kernel in _STEMS_BY_KERNEL:
+            advice.append(f"These weights need --model.stem {_STEMS_BY_KERNEL[kernel]}.")
+        if "fc.bias" in shapes and tuple(shapes["fc.bias"]) != (self.fc.out_features,):
+            advice.append("For another number of classes, give the weights' file as --model.weights.")
+        return advice
 
     def _make_layer(self, block: type, planes: int, *args: Any, **kwargs: Any) -> nn.Sequential:
         if planes == _STOCK_WIDTH:  # the first stage, which reads the stem

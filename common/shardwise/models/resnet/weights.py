@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchvision.models import get_model_weights
 
 from shardwise.errors import ShardwiseError
+from shardwise.models.resnet.family import SizedResNet
 from shardwise.options.resnet import WEIGHT_SUFFIXES
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
@@ -31,7 +32,8 @@ def load_given_weights(model: nn.Module, name: str, source: str) -> None:
             given.setdefault(key, own)
         elif key.startswith(f"{head}.") and key in given and given[key].shape[1:] == own.shape[1:]:
             given[key] = given[key] if given[key].shape == own.shape else own
-    _check_fit(given, state, f"The weights {source} do not fit this {name}")
+    advice = model.advice_on({key: given[key].shape for key in given}) if isinstance(model, SizedResNet) else []
+    _check_fit(given, state, f"The weights {source} do not fit this {name}", advice)
     state.update(given)  # keeps the version notes that some models ask for
     model.load_state_dict(state)
 
@@ -78,7 +80,7 @@ def _tensors(stored: Any, source: str) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in renamed.items() if not key.startswith(_AUXILIARY_HEADS)}
 
 
-def _check_fit(given: Mapping[str, Tensor], state: Mapping[str, Tensor], complaint: str) -> None:
+def _check_fit(given: Mapping[str, Tensor], state: Mapping[str, Tensor], complaint: str, advice: list[str]) -> None:
     faults = {
         "Missing": [key for key in state if key not in given],
         "Not in the model": [key for key in given if key not in state],
@@ -94,5 +96,5 @@ def _check_fit(given: Mapping[str, Tensor], state: Mapping[str, Tensor], complai
         if keys
     ]
     if lines:
-        advice = "model.name, model.layers, model.width and model.stem must be those that they were trained with."
-        raise ShardwiseError("\n".join([f"{complaint}.", *lines, advice]))
+        rule = "model.name, model.layers, model.width and model.stem must be those that they were trained with."
+        raise ShardwiseError("\n".join([f"{complaint}.", *lines, rule, *advice]))
