@@ -1,9 +1,10 @@
-"""Two machines on this one: network namespaces joined by a veth pair, or loopback where those are not allowed."""
+"""Two machines on this one: network namespaces joined by a veth pair, or else loopback, with a warning."""
 
 import secrets
 import socket
 import subprocess
 import sys
+import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,9 @@ def two_nodes():
                 node.run("ip", "address", "add", f"{node.address}/24", "dev", DEVICE)
                 for device in ("lo", DEVICE):
                     node.run("ip", "link", "set", device, "up")
-        except (OSError, subprocess.CalledProcessError):
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = (getattr(error, "stderr", None) or str(error)).strip()
+            warnings.warn(f"No network namespaces ({cause}): both nodes are on loopback, with no link.", stacklevel=1)
             nodes = [Node(0), Node(1)]
         yield nodes
 
