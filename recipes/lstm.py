@@ -33,6 +33,7 @@ class Config(RunConfig):
         self.require_positive("decay_epochs")
         self.require_fraction("momentum", or_zero=True)
         self.require_fraction("decay_factor")
+        self.sorter_workers = min(self.sorter_workers, self.batch_size)  # any more would have no stream
         if self.sorter and self.sorter_unit == "example" and self.carry_state:
             raise ShardwiseError("Single windows as units do not keep to their streams. Add --carry_state false.")
 
@@ -53,7 +54,7 @@ def main(config: Config) -> None:
     accelerator = Accelerator(**config.accelerator_arguments())
     with Run(accelerator, config) as run:
         text, streams = load_text(config.data), config.batch_size
-        identity = {"vocabulary_size": len(text.vocabulary), "data": text.fingerprint}
+        identity = {"vocabulary_size": len(text.vocabulary), "vocabulary": text.vocabulary, "data": text.fingerprint}
         # Weights that the run starts or resumes from go with the words that they were trained on.
         text = text.in_vocabulary(run.inherited().get("vocabulary", text.vocabulary))
         train, validation, test = (

@@ -73,6 +73,7 @@ def main(config: Config) -> None:
             run.validate(run.evaluate(validation, errors), score=f"l2_{data.resolution}")
 
         run.load_best()
+        model.eval()  # for the pictures
         for size, test in data.test.items():
             run.report_test(run.evaluate(accelerator.prepare(DataLoader(test, config.batch_size)), errors))
             x, y = test[: min(3, train.plan.micro_batch_limit)]

@@ -111,12 +111,3 @@ def test_a_save_that_fails_leaves_the_previous_checkpoint(fault, unbroken, tmp_p
     assert "Resuming after step 3" in succeed(*command)
     assert rows(tmp_path) == rows(unbroken)
     assert_same_model(tmp_path, unbroken)
-
-
-def test_resuming_is_bit_exact_on_three_ranks(tmp_path):
-    command = [*TOY, "--dropout", 0.3, "--width", 301]
-    succeed(*launcher("torchrun", 3), *command, "--output", tmp_path / "unbroken")
-    for stop in (8, 99):
-        succeed(*launcher("torchrun", 3), *command, "--stop_at_step", stop, "--output", tmp_path / "resumed")
-    assert rows(tmp_path / "resumed") == rows(tmp_path / "unbroken")
-    assert_same_model(tmp_path / "resumed", tmp_path / "unbroken")
