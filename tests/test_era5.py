@@ -385,6 +385,37 @@ def test_a_broken_download_is_refused(form, kept, message, tmp_path):
         open_record(tmp_path)
 
 
+@pytest.mark.parametrize("form", ["NETCDF3_CLASSIC", "NETCDF3_64BIT", "NETCDF3_64BIT_DATA"])
+@pytest.mark.parametrize("unlimited", [[], ["time"]])
+def test_a_classic_file_that_lacks_one_byte_is_refused(form, unlimited, tmp_path):
+    data = weather().assign(flag=("time", np.ones(8, np.int8)))[["flag", *SHORT]]  # one byte pads each record
+    encoding = {"time": {"dtype": "int32"}}
+    path = save(tmp_path, data, format=form, engine="netcdf4", unlimited_dims=unlimited, encoding=encoding) / "0.nc"
+    assert_holds(open_record(path), weather())
+    handles.close_all()
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(ShardwiseError, match=r"0\.nc is cut short"):
+        open_record(path)
+
+
+@pytest.mark.parametrize("hours", [1, 6])
+def test_a_pass_in_order_reads_ahead_and_a_sample_does_not(hours, tmp_path, monkeypatch):
+    data = weather(range(0, 600, hours))
+    record, expected = open_record(save(tmp_path, data)), data.geopotential.values[:: 6 // hours]
+    lengths, decode = [], pieces.Piece._decode
+
+    def counted(*arguments, **options):
+        lengths.append(len(block := decode(*arguments, **options)))
+        return block
+
+    monkeypatch.setattr(pieces.Piece, "_decode", counted)
+    for index in (70, 71, 72):
+        record.read("geopotential", index)
+    assert lengths == [1, 1, 1]
+    np.testing.assert_array_equal([record.read("geopotential", index) for index in range(100)], expected)
+    assert len(lengths) < 10
+
+
 def test_grib_without_its_extra_names_the_command(tmp_path, monkeypatch):
     (tmp_path / "a.grib").write_bytes(b"GRIB")
     monkeypatch.setitem(sys.modules, "cfgrib", None)

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 
 from shardwise import RunConfig, ShardwiseError
 from shardwise.config import parse_config
+from shardwise.data.era5 import handles
 from shardwise.data.weather import WeatherConfig, WeatherTask, load_weather
 from shardwise.data.weather.forcings import RADIATION, compute_forcing, solar_radiation
 
@@ -102,6 +103,16 @@ def test_a_task_uses_what_the_data_has_and_survives_json(load):
     assert data.samples("train", 1)[0][1].shape == (0, 84, 5)
     with pytest.raises(ShardwiseError, match="format 2"):
         WeatherTask.from_dict(task.to_dict() | {"format": 2})
+
+
+def test_statistics_open_each_file_once(tmp_path, monkeypatch):
+    for start in range(0, 40, 4):
+        weather().drop_vars("land_sea_mask").isel(time=slice(start, start + 4)).to_netcdf(tmp_path / f"{start}.nc")
+    monkeypatch.setattr(handles, "MAX_OPEN", 2)
+    opened, handle = [], handles._netcdf_handle
+    monkeypatch.setattr(handles, "_netcdf_handle", lambda path, mode: opened.append(path) or handle(path, mode))
+    load_weather(WeatherConfig(path=str(tmp_path)))
+    assert opened.count(str(tmp_path / "16.nc")) == 2  # the first time is for its names and times
 
 
 def test_targets_stay_inside_their_split(load):

@@ -4,17 +4,19 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import xarray as xr
 
+from shardwise.data.era5.classic import is_cut_short
 from shardwise.data.era5.sources import Source
 from shardwise.errors import ShardwiseError
 
 MAX_OPEN = 128
+MAX_DECODED = 4096
 LAZY: dict[str, Any] = {"cache": False, "decode_timedelta": False}
 
 lock = threading.RLock()  # the NetCDF library is not thread-safe
@@ -50,17 +52,30 @@ def _dataset(source: Source) -> xr.Dataset:
 
 
 def _open_netcdf(source: Source) -> xr.Dataset:
+    dataset, store = _decode_netcdf(source)
+    dataset.set_close(store.close)  # a dataset that has been closed once forgets how
+    return dataset
+
+
+@lru_cache(maxsize=MAX_DECODED)  # decoding the metadata costs more than opening the file again
+def _decode_netcdf(source: Source) -> tuple[xr.Dataset, xr.backends.NetCDF4DataStore]:
+    """Once closed, the store holds no handle, and takes a new one when it is read."""
+    store = xr.backends.NetCDF4DataStore(xr.backends.CachingFileManager(_netcdf_handle, source.location, mode="r"))
+    if store.format.startswith("NETCDF3") and is_cut_short(Path(source.location)):
+        store.close()
+        raise ShardwiseError(f"{source.label} is cut short. Download it again.")
+    return xr.open_dataset(store, engine="store", create_default_indexes=False, **LAZY), store
+
+
+def _netcdf_handle(location: str, mode: Literal["r"]) -> Any:
     import netCDF4
 
-    file = netCDF4.Dataset(source.location)
+    file = netCDF4.Dataset(location, mode)
     if file.data_model.startswith("NETCDF4"):
         for variable in file.variables.values():
             if variable.ndim > 1:  # HDF5 would keep many megabytes for each variable of each open file
                 variable.set_var_chunk_cache(size=0)
-    elif sum(v.size * v.dtype.itemsize for v in file.variables.values()) > Path(source.location).stat().st_size:
-        file.close()  # the library reads the missing end of a classic file as zeros
-        raise ShardwiseError(f"{source.label} is cut short. Download it again.")
-    return xr.open_dataset(xr.backends.NetCDF4DataStore(file), engine="store", create_default_indexes=False, **LAZY)
+    return file
 
 
 def _open_zarr(source: Source) -> xr.Dataset:

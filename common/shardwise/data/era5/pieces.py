@@ -13,6 +13,8 @@ from shardwise.data.era5.sources import Source
 
 CACHE_BYTES = 384 << 20  # in each process
 MAX_BLOCK_BYTES = 64 << 20
+AHEAD_FIELDS, AHEAD_BYTES = 32, 1 << 20
+IN_ORDER = 3  # times in a row that mark a pass in order; a training sample reads no more than this
 UNWRITTEN = 1e30  # NetCDF and GRIB mark absent values with larger numbers than this, not always saying so
 
 _blocks: LRUCache[Hashable, np.ndarray] = LRUCache(CACHE_BYTES, getsizeof=lambda block: block.nbytes + 512)
@@ -65,25 +67,42 @@ class Piece:
         start = position - position % chunk % length
         stop = min(start + length, position - position % chunk + chunk)
         index, offset = divmod(position - start, self.stride)
-        key = (self, start + offset)
+        first = start + offset
         with handles.lock:
-            block = _blocks.get(key)
-            if block is None:
-                block = self._decode(slice(start + offset, stop))
-                if _blocks.getsizeof(block) <= _blocks.maxsize:
-                    _blocks[key] = block
+            block = _blocks.get((self, first))
+            if block is None and chunk == 1 and (count := self._fields_ahead(first)) > 1:
+                fields = self._decode(slice(first, first + count * self.stride, self.stride), stride=1)
+                for number, field in enumerate(fields):
+                    self._keep(first + number * self.stride, field[None].copy())
+                block = fields
+            elif block is None:
+                block = self._decode(slice(first, stop), self.stride)
+                self._keep(first, block)
         return block[index]
+
+    def _keep(self, first: int, block: np.ndarray) -> None:
+        if _blocks.getsizeof(block) <= _blocks.maxsize:
+            _blocks[self, first] = block
+
+    def _fields_ahead(self, position: int) -> int:
+        """A small field costs less than the call that reads it, so a pass in order takes several at once."""
+        before = range(position - self.stride, -1, -self.stride)[:IN_ORDER]
+        if self.kind == "static" or not all((self, earlier) in _blocks for earlier in before):
+            return 1
+        return min(AHEAD_FIELDS, AHEAD_BYTES // self._field_bytes(), self._block_length())
 
     def _level_span(self) -> range | list[int]:
         """Levels that share chunks are read as one range, or a chunk would be decompressed for each."""
         positions = sorted(self.levels.values()) or [0]
         return range(positions[0], positions[-1] + 1) if self.chunks.get(self.level_dim, 1) > 1 else positions
 
-    def _block_length(self) -> int:
-        points = len(self._level_span()) * len(self.grid.lat) * len(self.grid.lon) * max(1, len(self.versions))
-        return max(1, min(MAX_BLOCK_BYTES, CACHE_BYTES // (2 * self.sharers + 1)) // (4 * points))
+    def _field_bytes(self) -> int:
+        return 4 * len(self._level_span()) * len(self.grid.lat) * len(self.grid.lon) * max(1, len(self.versions))
 
-    def _decode(self, times: slice) -> np.ndarray:
+    def _block_length(self) -> int:
+        return max(1, min(MAX_BLOCK_BYTES, CACHE_BYTES // (2 * self.sharers + 1)) // self._field_bytes())
+
+    def _decode(self, times: slice, stride: int) -> np.ndarray:
         span = self._level_span()
         time_dim = self.time.dim if self.time else None
         axes = {
@@ -94,7 +113,7 @@ class Piece:
         with handles.reading(self.source) as datasets:
             stored = datasets[self.dataset].variables[self.stored_name]
             part = stored.isel({**axes, **self.fixed}, missing_dims="ignore").compute()
-        values = part.set_dims([*axes, *self.grid_dims]).values[:, :: self.stride]
+        values = part.set_dims([*axes, *self.grid_dims]).values[:, ::stride]
         if self.levels:
             values = values[:, :, [span.index(position) for position in self.levels.values()]]
         values = values.take(self.grid.rows, axis=3).take(self.grid.columns, axis=4).astype(np.float32, copy=False)

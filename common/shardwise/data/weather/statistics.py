@@ -31,22 +31,23 @@ def _measure(record: Record, names: list[str], times: int, step_hours: int) -> d
     mean, stddev = {name: [0.0] for name in PROGRESS}, {name: [sqrt(0.5)] for name in PROGRESS}
     diffs_stddev = {}
     follows_previous = np.diff(record.times[:times], prepend=record.times[0]) == np.timedelta64(step_hours, "h")
-    for name in [*names, RADIATION]:
-        values, changes, previous = _Moments(), _Moments(), np.empty(0)
-        for index in range(1 if name in record.static else times):
-            if name == RADIATION:
-                field = compute_forcing(name, record.times[index], record.lat, record.lon)
-            else:
-                field = record.read(name, index)
-                if follows_previous[index]:
-                    changes.add(np.subtract(field, previous, dtype=np.float64))
-            values.add(field)
-            previous = field
+    values, changes = ({name: _Moments() for name in [*names, RADIATION]} for _ in range(2))
+    previous: dict[str, np.ndarray] = {}
+    changing = [name for name in names if name not in record.static]
+    for index in range(times):  # outermost, so that a file of several variables is opened once
+        for name in changing if index else names:
+            field = record.read(name, index)
+            values[name].add(field)
+            if follows_previous[index]:
+                changes[name].add(np.subtract(field, previous[name], dtype=np.float64))
+            previous[name] = field
+        values[RADIATION].add(compute_forcing(RADIATION, record.times[index], record.lat, record.lon))
+    for name, moments in values.items():
         # A constant field has no spread to divide by.
-        spread = np.where(values.stddev > 0, values.stddev, 1.0)
-        mean[name], stddev[name] = values.mean.tolist(), spread.tolist()
-        if changes.count:
-            diffs_stddev[name] = np.where(changes.stddev > 0, changes.stddev, spread).tolist()
+        spread = np.where(moments.stddev > 0, moments.stddev, 1.0)
+        mean[name], stddev[name] = moments.mean.tolist(), spread.tolist()
+        if changes[name].count:
+            diffs_stddev[name] = np.where(changes[name].stddev > 0, changes[name].stddev, spread).tolist()
     return {"mean": mean, "stddev": stddev, "diffs_stddev": diffs_stddev}
 
 
