@@ -1,16 +1,17 @@
 """Folders of class folders: under train/, val/ and test/, or directly."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 
-from shardwise.data.images.listing import subfolders, walk
-from shardwise.data.images.pixels import Encoded, is_image
-from shardwise.data.images.source import SPLIT_BY_NAME, Contents, Part, Source, Split, unseen_class
+from shardwise.data.images.listing import prefix, subfolders, walk
+from shardwise.data.images.pixels import is_image
+from shardwise.data.images.source import SPLIT_BY_NAME, Contents, Files, Part, Source, Split, unseen_class
 from shardwise.errors import ShardwiseError
 
 
-def folder_source(root: Path, images: list[Path]) -> Source:
+def folder_source(root: Path, images: list[str]) -> Source:
     """`images` are all those under `root`."""
     folders = _split_folders(root)
     found = {split: _by_class(folder, images) for split, folder in folders.items()}
@@ -20,8 +21,8 @@ def folder_source(root: Path, images: list[Path]) -> Source:
         if unseen := [name for name in by_class if name not in numbers]:
             raise unseen_class(folders[split], unseen[0], folders["train"])
         files = [file for files in by_class.values() for file in files]
-        labels = np.array([numbers[name] for name, files in by_class.items() for _ in files], np.int64)
-        parts[split] = Part([Encoded(str(file)) for file in files], labels, folders[split])
+        labels = np.repeat(np.array([numbers[name] for name in by_class], np.int64), [*map(len, by_class.values())])
+        parts[split] = Part(Files(files), labels, folders[split])
         used += files
     contents = Contents(list(numbers), parts)
     return Source(used, lambda: contents, can_stream=True)
@@ -52,14 +53,15 @@ def _split_folders(root: Path) -> dict[Split, Path]:
     return folders
 
 
-def _by_class(folder: Path, images: list[Path]) -> dict[str, list[Path]]:
-    by_class: dict[str, list[Path]] = {inner.name: [] for inner in subfolders(folder)}
-    prefix, depth = folder.parts, len(folder.parts)
+def _by_class(folder: Path, images: list[str]) -> dict[str, list[str]]:
+    by_class: dict[str, list[str]] = {inner.name: [] for inner in subfolders(folder)}
+    start = prefix(folder)
     for image in images:
-        if (parts := image.parts)[:depth] == prefix:
-            if len(parts) == depth + 1:
+        if image.startswith(start):
+            name, _, rest = image[len(start) :].partition(os.sep)
+            if not rest:
                 raise ShardwiseError(f"{image} has no class: put each image in a folder named after its class.")
-            by_class[parts[depth]].append(image)
+            by_class[name].append(image)
     if empty := [name for name, files in by_class.items() if not files]:
         raise ShardwiseError(f"{folder / empty[0]} holds no images. Every folder beside it is a class: remove it.")
     return by_class

@@ -57,10 +57,19 @@ def _one(files: list[Path], stem: str) -> Path:
 
 
 def _read_part(image_file: Path, label_file: Path) -> Part:
-    images, labels = np.concatenate([*image_blocks(image_file)]), np.concatenate([*_blocks(label_file, dimensions=1)])
+    images, labels = _joined(image_blocks(image_file)), _joined(_blocks(label_file, dimensions=1))
     if len(images) != len(labels):
         raise ShardwiseError(f"{image_file} has {len(images):,} images, but {label_file} has {len(labels):,} labels.")
     return Part(images, labels.astype(np.int64), label_file)
+
+
+def _joined(blocks: Iterator[np.ndarray]) -> np.ndarray:
+    """A bytearray grows in place, where np.concatenate would hold all twice."""
+    first = next(blocks)
+    data = bytearray(first.data)
+    for block in blocks:
+        data += block.data
+    return np.frombuffer(data, np.uint8).reshape(-1, *first.shape[1:])
 
 
 def _blocks(path: Path, dimensions: int) -> Iterator[np.ndarray]:

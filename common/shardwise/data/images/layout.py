@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 
 from shardwise.data.images import cifar
@@ -27,7 +27,8 @@ def find_source(path: Path, stock: Stock) -> Source:
     files = list(islice(walk(path), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise ShardwiseError(f"data.path {path} holds more than the limit of {MAX_FILES:,} files.")
-    images, others = [file for file in files if is_image(file)], [file for file in files if not is_image(file)]
+    images = list(filter(is_image, files))
+    others = [Path(file) for file in filterfalse(is_image, files)]
     if source := _torchvision_source(path, others, stock):
         return source
     tables: dict[Split | None, list[Path]] = defaultdict(list)

@@ -23,16 +23,25 @@ def subfolders(folder: Path) -> list[Path]:
     return [folder / entry.name for entry in children(folder) if entry.is_dir()]
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Files at any depth. Links are followed, unless they lead back to a folder above; broken ones count as files."""
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Files at any depth. Links are followed, unless they lead back to a folder above; broken ones count as files.
+
+    They are strings, since a Path costs several times as much as listing its file does.
+    """
     if (real := folder.resolve()) in above:
         return
+    start = prefix(folder)
     for entry in children(folder):
         if entry.is_dir():
             yield from walk(folder / entry.name, (*above, real))
         elif entry.is_file() or entry.is_symlink():
-            yield folder / entry.name
+            yield start + entry.name
 
 
-def unreadable(path: Path, error: OSError) -> ShardwiseError:
+def prefix(folder: Path) -> str:
+    """What the paths in a folder start with, which for the working folder is nothing."""
+    return str(folder / "_")[:-1]
+
+
+def unreadable(path: Path | str, error: OSError) -> ShardwiseError:
     return ShardwiseError(f"{path} cannot be read: {error.strerror or error}.")

@@ -4,7 +4,6 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from shardwise.errors import ShardwiseError
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _READ_SUFFIXES = "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm pnm"
 _REFUSED_SUFFIXES = "heic heif avif jxl jp2"  # photos too, so they get a message and are not passed over
-SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_READ_SUFFIXES} {_REFUSED_SUFFIXES}".split())
+SUFFIXES = tuple(f".{suffix}" for suffix in f"{_READ_SUFFIXES} {_REFUSED_SUFFIXES}".split())
 
 
 class Encoded(NamedTuple):
@@ -31,8 +30,8 @@ class BadImage(ShardwiseError):
         super().__init__(message.rpartition(f"{__name__}.BadImage: ")[2].strip())
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+def is_image(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
 
 
 def kept_side(width: int, height: int, size: int) -> int:

@@ -1,7 +1,10 @@
 """Images ready to be sampled: pixels in memory, or files that are decoded as they are asked for."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,13 +14,34 @@ from torch.utils.data import Dataset, TensorDataset
 from shardwise.data.images.pixels import Encoded, decode
 from shardwise.data.images.source import Split
 
+GATHERED_BYTES = 16 << 20
+
+
+class Stored:
+    """A file of uint8 [N,C,side,side], from which rows are copied."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
+        self._path, self._shape = path, shape
+        self._mapped()  # fails now if the file is short
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        images = np.empty((len(rows), *self._shape[1:]), np.uint8)
+        step = max(1, GATHERED_BYTES // prod(self._shape[1:]))
+        for start in range(0, len(rows), step):
+            # Mapped anew, or the file's pages would stay resident beside their copy.
+            images[start : start + step] = self._mapped()[rows[start : start + step]]
+        return images
+
+    def _mapped(self) -> np.ndarray:
+        return np.memmap(self._path, mode="r", shape=self._shape)
+
 
 @dataclass(frozen=True)
 class Prepared:
     """The splits that the source has, before any is held out."""
 
     classes: list[str]
-    images: dict[Split, np.ndarray]
+    images: Mapping[Split, np.ndarray | Stored]
     """uint8 [N,C,side,side] or, if `streamed`, the files' paths."""
     labels: dict[Split, np.ndarray]
     channels: int

@@ -1,6 +1,6 @@
 """What the readers of every layout deliver."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,6 +24,16 @@ SPLIT_BY_NAME: dict[str, Split] = {
 }
 MAX_CLASSES = 100_000
 MAX_ARRAY_BYTES = 4 << 30  # of an IDX file or a CIFAR batch, which is read whole
+
+
+@dataclass(frozen=True)
+class Files:
+    """Images that each have a file of their own."""
+
+    paths: list[str]
+
+    def __iter__(self) -> Iterator[Encoded]:
+        return map(Encoded, self.paths)
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ class Contents:
 class Source:
     """Files that have been found, but need not be read if the cache has their pixels."""
 
-    files: list[Path]
+    files: Sequence[Path | str]
     read: Callable[[], Contents]
     can_stream: bool = False
     """Each image is a file of its own."""

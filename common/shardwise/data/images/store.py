@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,10 +15,10 @@ from tqdm import tqdm
 
 from shardwise.cache import cache_folder, cached
 from shardwise.data.images.format import ImageFormat
-from shardwise.data.images.listing import unreadable
-from shardwise.data.images.pixels import Encoded, decode, dimensions, fit_arrays, kept_side
-from shardwise.data.images.sets import Prepared
-from shardwise.data.images.source import SPLITS, Contents, Part, Source
+from shardwise.data.images.listing import prefix, unreadable
+from shardwise.data.images.pixels import decode, dimensions, fit_arrays, kept_side
+from shardwise.data.images.sets import Prepared, Stored
+from shardwise.data.images.source import SPLITS, Contents, Files, Part, Source
 from shardwise.errors import ShardwiseError
 
 logger = logging.getLogger(__name__)
@@ -29,39 +29,39 @@ BLOCK_IMAGES = 256
 
 def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
     source = replace(source, read=cache(source.read))
-    stats = [_stat(file) for file in source.files]
-    name = f"images/v{VERSION}-{_stamp(source.files, stats)}"
+    stamp, sizes = _stamp_and_sizes(source.files)
+    name = f"images/v{VERSION}-{stamp}"
 
     def fits(count: int, side: int) -> bool:
         needed = count * format.channels * side**2 / 1e9
         if needed > memory_gb and not source.can_stream:
             raise ShardwiseError(
-                f"The {count:,} images in {source.files[0].parent} take at least {needed:.3g} GB, and data.memory_gb "
-                f"is {memory_gb:g}. Raise it, or save them as a folder of class folders, which is streamed."
+                f"The {count:,} images in {Path(source.files[0]).parent} take at least {needed:.3g} GB, and "
+                f"data.memory_gb is {memory_gb:g}. Raise it, or save them as a folder of class folders, which is "
+                "streamed."
             )
         return needed <= memory_gb
 
     survey = cached(f"{name}-{format.size}.json", partial(_survey, source, format.size, fits))
     count, side = _from_cache(survey, lambda: json.loads(survey.read_text()))
     if not fits(count, side):
-        return _streamed(source, [stat.st_size for stat in stats], format.channels, side)
+        return _streamed(source, sizes, format.channels, side)
     folder = cached(f"{name}-{format.channels}x{side}", partial(_decode_all, source, format.channels, side))
     return _from_cache(folder, lambda: _load(folder, format.channels, side))
 
 
-def _stat(file: Path) -> os.stat_result:
-    try:
-        return file.stat()
-    except OSError as error:
-        raise unreadable(file, error) from error
-
-
-def _stamp(files: list[Path], stats: list[os.stat_result]) -> str:
-    """Changes when a file does, and costs no reading."""
-    digest = xxhash.xxh3_128()
-    for file, stat in zip(files, stats, strict=True):
-        digest.update(os.fsencode(f"{file.absolute()}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\0"))
-    return digest.hexdigest()
+def _stamp_and_sizes(files: Sequence[Path | str]) -> tuple[str, list[int]]:
+    """The stamp changes when a file does, and costs no reading."""
+    digest, sizes = xxhash.xxh3_128(), []
+    start = "" if Path(files[0]).is_absolute() else prefix(Path.cwd())
+    for file in files:
+        try:
+            stat = os.stat(file)  # noqa: PTH116 (a Path costs more than the call)
+        except OSError as error:
+            raise unreadable(file, error) from error
+        digest.update(os.fsencode(f"{start}{file}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\0"))
+        sizes.append(stat.st_size)
+    return digest.hexdigest(), sizes
 
 
 def _survey(source: Source, size: int, fits: Callable[[int, int], bool], path: Path) -> None:
@@ -111,8 +111,7 @@ def _load(folder: Path, channels: int, side: int) -> Prepared:
     about = json.loads((folder / "about.json").read_text())
     labels = {split: np.load(folder / f"{split}-labels.npy") for split in about["splits"]}
     images = {
-        split: np.asarray(np.memmap(folder / f"{split}.uint8", mode="r", shape=(len(rows), channels, side, side)))
-        for split, rows in labels.items()
+        split: Stored(folder / f"{split}.uint8", (len(rows), channels, side, side)) for split, rows in labels.items()
     }
     return Prepared(about["classes"], images, labels, channels, side, about["digest"])
 
@@ -120,10 +119,9 @@ def _load(folder: Path, channels: int, side: int) -> Prepared:
 def _streamed(source: Source, sizes: list[int], channels: int, side: int) -> Prepared:
     contents = source.read()
     digest = _label_digest(contents)
-    digest.update(json.dumps([sizes, [file.name for file in source.files]]).encode())
+    digest.update(json.dumps([sizes, [*map(os.path.basename, source.files)]]).encode())
     paths = {
-        split: np.array([os.fsencode(image.name) for image in cast(list[Encoded], part.images)])
-        for split, part in contents.parts.items()
+        split: np.array([*map(os.fsencode, cast(Files, part.images).paths)]) for split, part in contents.parts.items()
     }
     labels = {split: part.labels for split, part in contents.parts.items()}
     return Prepared(contents.classes, paths, labels, channels, side, digest.hexdigest(), streamed=True)

@@ -17,7 +17,7 @@ def read_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarr
     """Names and uint8 [C,H,W] of an image, a folder's images, or the rows of a Parquet or IDX file."""
     images: Iterable[Encoded]
     if path.is_dir():
-        images = (Encoded(str(file)) for file in walk(path) if is_image(file))
+        images = map(Encoded, filter(is_image, walk(path)))
     elif not path.is_file():
         raise ShardwiseError(f"The input {path} is a device or a pipe: give a file or a folder.")
     elif is_idx(path):
