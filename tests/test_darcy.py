@@ -159,6 +159,19 @@ def test_bad_options_are_named(dimensions, options, message, cache):
     assert not cache.exists()
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_holding_out_in_place_keeps_every_pair_and_the_file(folder, monkeypatch, shared):
+    monkeypatch.setattr("shardwise.data.darcy.load._MOVED_VALUES", 3 * 64)
+    x = fields(20, 1, 8, 8)
+    y = x if shared else 2 * x
+    torch.save({"x": x, "y": y}, folder / "darcy_train_8.pt")
+    held = torch.from_numpy(np.random.RandomState(0).permutation(20) < 6)
+    for _ in range(2):
+        data = load_darcy(DarcyConfig(folder, validation_fraction=0.3), 2)
+        assert all(map(torch.equal, data.train.tensors, (x[~held], y[~held])))
+        assert all(map(torch.equal, data.validation.tensors, (x[held], y[held])))
+
+
 def test_files_are_used_whole_and_nothing_is_written(folder, cache, monkeypatch):
     torch.save(pair(5, 16, 16), folder / "darcy_train_16.pt")
     before = sorted(folder.iterdir())

@@ -77,17 +77,21 @@ def _read_file(path: Path, resolution: int, dimensions: int) -> Samples:
             f"{path} holds {dimensions + 1}-D fields of shape {tuple(x.shape)}, but model.n_modes is {dimensions}-D."
         )
     for key, fields in zip("xy", (x, y), strict=True):
-        not_finite = ~fields.flatten(1).isfinite().all(dim=1)
-        if not_finite.any():
-            sample = int(not_finite.nonzero()[0])
+        if (sample := first_not_finite(fields)) is not None:
             raise ShardwiseError(f"{path}: sample {sample} of '{key}' has NaN or infinite values (as float32).")
-    all_zero = ~y.flatten(2).any(dim=2)
+    all_zero = (y.flatten(2).amin(2) == 0) & (y.flatten(2).amax(2) == 0)
     if all_zero.any():
         sample, channel = all_zero.nonzero()[0].tolist()
         raise ShardwiseError(
             f"{path}: sample {sample} of 'y' is all zero in channel {channel}, so its relative error is undefined."
         )
     return Samples(x, y)
+
+
+def first_not_finite(fields: Tensor) -> int | None:
+    """The first sample with a NaN or an infinity. By the extremes, since isfinite copies all that it is given."""
+    broken = ~(fields.flatten(1).amin(1).isfinite() & fields.flatten(1).amax(1).isfinite())
+    return int(broken.nonzero()[0]) if broken.any() else None
 
 
 def load_tensors(path: Path) -> object:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from shardwise.data.darcy.download import download
@@ -13,6 +14,8 @@ from shardwise.data.darcy.normalizer import Normalizer
 from shardwise.data.darcy.source import Samples
 from shardwise.errors import ShardwiseError
 from shardwise.options.darcy import DarcyConfig
+
+_MOVED_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,21 @@ def load_darcy(config: DarcyConfig, dimensions: int) -> DarcyData:
 
 
 def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
+    """The training and the validation samples. It uses up `samples`."""
     count = len(samples.x)
     held_count = min(max(round(fraction * count), 1), count - 1)
     # Shuffled, since a file may be sorted. NumPy keeps this stream the same in every release.
     held = torch.from_numpy(np.random.RandomState(0).permutation(count) < held_count)
-    return Samples(samples.x[~held], samples.y[~held]), Samples(samples.x[held], samples.y[held])
+    validation, x, y = Samples(samples.x[held], samples.y[held]), *samples
+    if x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr():  # a file may hold two views of one tensor
+        y = y.clone()
+    kept = (~held).nonzero()[:, 0]
+    return Samples(_move_to_front(x, kept), _move_to_front(y, kept)), validation
+
+
+def _move_to_front(fields: Tensor, rows: Tensor) -> Tensor:
+    """In place, since the files may take most of the memory. `rows` ascend, so none is overwritten before it moves."""
+    front, step = fields[: len(rows)], max(1, _MOVED_VALUES // fields[0].numel())
+    for place, block in zip(front.split(step), rows.split(step), strict=True):
+        place.copy_(fields.index_select(0, block))
+    return front
