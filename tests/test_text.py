@@ -180,6 +180,14 @@ def test_the_cache_follows_contents_and_not_paths(folder, cache):
     assert load(moved).fingerprint != first.fingerprint
 
 
+def test_too_many_words_are_refused_unless_they_are_capped(folder, monkeypatch):
+    monkeypatch.setattr("shardwise.data.text.corpus.MAX_WORDS", 4)
+    for max_words in (None, 5):
+        with pytest.raises(ShardwiseError, match=r"more than 4 different words.*data\.max_words"):
+            load_text(TextConfig(folder, max_words=max_words))
+    assert len(load_text(TextConfig(folder, max_words=4)).vocabulary) == 4
+
+
 def test_download_is_the_same_text_and_happens_once(folder, monkeypatch):
     def load_dataset(*names):
         assert names == ("Salesforce/wikitext", "wikitext-2-v1")

@@ -11,9 +11,11 @@ import numpy as np
 import xxhash
 
 from shardwise.data.text.words import END_OF_LINE, UNKNOWN, look_up, read_words
+from shardwise.errors import ShardwiseError
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+MAX_WORDS = 1_000_000  # they go into the header of model.safetensors, which cannot be read beyond 100 MB
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,21 @@ class Corpus:
     """int32 indices into `words`."""
 
     @classmethod
-    def read(cls, files: dict[Split, list[Path]]) -> Self:
+    def read(cls, files: dict[Split, list[Path]], max_words: int | None) -> Self:
         """The words are those of the training text, with <eos> and <unk>."""
 
         def blocks(split: Split) -> Iterator[list[str]]:
             return chain.from_iterable(map(read_words, files[split]))
 
         numbers = defaultdict(count(2).__next__, {END_OF_LINE: 0, UNKNOWN: 1})
-        train = [np.fromiter(map(numbers.__getitem__, words), np.int32, len(words)) for words in blocks("train")]
+        train = []
+        for words in blocks("train"):
+            train.append(np.fromiter(map(numbers.__getitem__, words), np.int32, len(words)))
+            if min(len(numbers), max_words or len(numbers)) > MAX_WORDS:
+                raise ShardwiseError(
+                    f"{files['train'][0]} has more than {MAX_WORDS:,} different words, which is the limit of a "
+                    "vocabulary. Set data.max_words to that or fewer, and the rarest become <unk>."
+                )
         tokens: dict[Split, np.ndarray] = {"train": np.concatenate(train)}
         for split in SPLITS[1:]:
             tokens[split] = np.concatenate([look_up(words, numbers)[0] for words in blocks(split)])

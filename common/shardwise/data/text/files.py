@@ -25,7 +25,7 @@ def read_folder(folder: Path, max_words: int | None) -> Corpus:
 
     def build(path: Path) -> None:
         logger.info("Tokenising the text, once, into %s", cache_folder())
-        corpus = Corpus.read(files).by_frequency(max_words)
+        corpus = Corpus.read(files, max_words).by_frequency(max_words)
         arrays: dict[str, np.ndarray] = {split: corpus.tokens[split] for split in SPLITS}
         path.write_bytes(save({**arrays, "words": np.frombuffer(" ".join(corpus.words).encode(), np.uint8)}))
 

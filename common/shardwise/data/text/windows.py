@@ -29,13 +29,20 @@ class Windows(TensorDataset):
         lengths = shortest + (torch.arange(streams) < longer)
         steps = -(-int(lengths[0]) // window)
         weights = (lengths - window * torch.arange(steps)[:, None]).clamp(0, window)
-        real = (torch.arange(steps * window) < lengths[:, None]).view(streams, steps, window)
-
-        def lay_out(values: Tensor, padding: int) -> Tensor:
-            by_stream = values.new_full(real.shape, padding).masked_scatter_(real, values)
-            return by_stream.transpose(0, 1).reshape(-1, window).long()
-
-        targets = tokens.int()
-        inputs = torch.cat([targets.new_tensor([start_token]), targets[:-1]])
-        super().__init__(torch.arange(streams).repeat(steps), lay_out(inputs, 0), lay_out(targets, PADDING))
+        inputs = torch.zeros(steps, streams, window, dtype=torch.int64)
+        targets = torch.full_like(inputs, PADDING)
+        before = tokens.new_tensor([start_token])
+        for stream, own in enumerate(tokens.split(lengths.tolist())):
+            _fill(inputs[:, stream], torch.cat([before, own])[:-1])
+            _fill(targets[:, stream], own)
+            before = own[-1:]
+        super().__init__(torch.arange(streams).repeat(steps), inputs.view(-1, window), targets.view(-1, window))
         self.targets_per_sample = weights.flatten()
+
+
+def _fill(windows: Tensor, tokens: Tensor) -> None:
+    """Write a stream's tokens into its windows in place: a text can be too large for a further copy."""
+    whole, rest = divmod(len(tokens), windows.shape[1])
+    windows[:whole] = tokens[: len(tokens) - rest].view(whole, windows.shape[1])
+    if rest:
+        windows[whole, :rest] = tokens[-rest:]
