@@ -17,6 +17,7 @@ from shardwise.forecast.start import default_start, start_index
 from shardwise.forecast.writer import check_output, write_forecast
 from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
 from shardwise.models.layers import LayerStack
+from shardwise.predict.common import start_device
 
 
 def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | None = None) -> str:
@@ -26,6 +27,7 @@ def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | N
     _require_apart(source, output)
     check_output(output)
     start_time = None if start is None else parse_time(start, "--start")
+    device = start_device()
     weights, description = load_model(run)
     config, task = description["config"], WeatherTask.from_dict(description["task"])
     record = open_record(
@@ -45,15 +47,15 @@ def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | N
     )
     model = LayerStack(plans, seed=0)
     model.load_state_dict(weights)
+    model.to(device).eval()
     states = tqdm(_states(task, model, encoder, latest, steps), total=steps, unit="step", leave=False, disable=None)
-    write_forecast(output, task, record.times[latest], states)
+    write_forecast(output, task, record.times[latest], states, steps)
     return f"Wrote {output}: {steps} step(s) of {task.step_hours} hours from {format_time(record.times[latest])}."
 
 
 @torch.no_grad()
 def _states(task: WeatherTask, model: LayerStack, encoder: Encoder, latest: int, steps: int) -> Iterator[np.ndarray]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model.to(device).eval()
+    device = next(model.parameters()).device
     inputs = encoder.inputs(latest)[None].to(device)
     for step in range(1, steps + 1):
         output = model(inputs)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from shardwise.backends.host import tune_allocator
 from shardwise.errors import ShardwiseError
 
 # Not the whole folder: it is a natural place for predictions, and a second one may replace the first.
@@ -23,7 +24,9 @@ RUN_FILES = (
 )
 
 
-def choose_device() -> torch.device:
+def start_device() -> torch.device:
+    """Call it before the first tensor is made."""
+    tune_allocator()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

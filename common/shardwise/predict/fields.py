@@ -10,11 +10,11 @@ from torch import Tensor
 
 from shardwise.checkpoints.model_file import load_model
 from shardwise.data.darcy import Normalizer
-from shardwise.data.darcy.files import load_tensors
+from shardwise.data.darcy.files import first_not_finite, load_tensors
 from shardwise.errors import ShardwiseError
 from shardwise.files import replacing
 from shardwise.models.tfno import TFNO, TFNOConfig, relative_l2
-from shardwise.predict.common import check_output, choose_device, input_path
+from shardwise.predict.common import check_output, input_path, start_device
 
 _SUFFIXES = (".pt", ".npy", ".npz")
 _POINTS_IN_A_BATCH = 2**16
@@ -28,8 +28,9 @@ def predict(run: Path, source: str, output: Path) -> str:
     for file in (path, output):
         if file.suffix.lower() not in _SUFFIXES:
             raise ShardwiseError(f"{file} must be a {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]} file.")
+    device = start_device()
     weights, about = load_model(run)
-    config, device = TFNOConfig(**about["config"]["model"]), choose_device()
+    config = TFNOConfig(**about["config"]["model"])
     model = TFNO(config, about["in_channels"], about["out_channels"])
     model.load_state_dict(weights)
     model.to(device).eval()
@@ -67,7 +68,7 @@ def _load_arrays(path: Path) -> dict[str, Tensor]:
         arrays = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, EOFError, BadZipFile) as error:
         raise ShardwiseError(f"{path} is damaged, or not a NumPy file of plain arrays.") from error
-    return {name: torch.from_numpy(a.astype(np.float32)) for name, a in arrays.items() if a.dtype.kind in "biuf"}
+    return {name: torch.from_numpy(np.asarray(a, np.float32)) for name, a in arrays.items() if a.dtype.kind in "biuf"}
 
 
 def _as_batch(fields: Tensor, channels: int, axes: int, path: Path) -> Tensor:
@@ -79,8 +80,8 @@ def _as_batch(fields: Tensor, channels: int, axes: int, path: Path) -> Tensor:
             f"a {axes}-D grid). The samples' axis can be left out, and that of a single channel."
         )
     batch = fields.reshape(-1, channels, *fields.shape[-axes:])
-    if (broken := ~batch.flatten(1).isfinite().all(1)).any():
-        raise ShardwiseError(f"{path}: sample {int(broken.nonzero()[0])} has NaN or infinite values.")
+    if (sample := first_not_finite(batch)) is not None:
+        raise ShardwiseError(f"{path}: sample {sample} has NaN or infinite values.")
     return batch
 
 

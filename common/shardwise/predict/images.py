@@ -17,7 +17,7 @@ from shardwise.data.images import ImageFormat, Transform
 from shardwise.data.images.unlabelled import read_images
 from shardwise.errors import ShardwiseError
 from shardwise.files import replacing
-from shardwise.predict.common import check_output, choose_device, input_path
+from shardwise.predict.common import check_output, input_path, start_device
 from shardwise.tables import write_csv
 
 TOP = 5
@@ -35,8 +35,9 @@ def predict(run: Path, source: str, output: Path) -> str:
     check_output(output, path, run)
     if output.suffix.lower() not in (".csv", ".json"):
         raise ShardwiseError(f"--output {output} must end in .csv or .json.")
+    device = start_device()
     weights, about = load_model(run)
-    format, device = ImageFormat.from_dict(about["image_format"]), choose_device()
+    format = ImageFormat.from_dict(about["image_format"])
     model = rebuild_classifier(about)
     state = model.state_dict()  # has the version notes that some models ask for
     state.clear()

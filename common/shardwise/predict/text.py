@@ -15,7 +15,7 @@ from shardwise.data.text.words import END_OF_LINE, look_up, read_words
 from shardwise.errors import ShardwiseError
 from shardwise.files import write_text
 from shardwise.models.lstm import LanguageModel, LSTMConfig
-from shardwise.predict.common import check_output, choose_device, input_path
+from shardwise.predict.common import check_output, input_path, start_device
 
 CHUNK = 1024  # tokens scored at once
 SHOWN_CHARACTERS = 400  # of the continuation, on the screen
@@ -59,8 +59,9 @@ def predict(run: Path, source: str, output: Path, steps: int = 50, temperature: 
         raise ShardwiseError(f"--temperature must be finite and at least 0, not {temperature}.")
     path = input_path(source)
     check_output(output, path, run)
+    device = start_device()
     weights, about = load_model(run)
-    vocabulary, device = about["vocabulary"], choose_device()
+    vocabulary = about["vocabulary"]
     model = LanguageModel(LSTMConfig(**about["config"]["model"]), len(vocabulary))
     model.load_state_dict(weights)
     reader = _Reader(model.to(device).eval(), torch.tensor([vocabulary.index(END_OF_LINE)], device=device))
