@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from launching import (
     AWKWARD_TFNO,
     BACKENDS,
+    GRAPHCAST,
     LSTM,
     MNIST,
     RESNET,
@@ -46,6 +47,11 @@ RECIPES = {
     # The last batch has one image, so BatchNorm meets a rank without any.
     "mnist": [*MNIST, "--epochs", 2, "--batch_size", 19, "--data.generated_train_samples", 81],
     "resnet": [*RESNET, "--epochs", 2, "--batch_size", 19, "--data.generated_train_samples", 81],
+    "graphcast": [
+        *GRAPHCAST,
+        *("--epochs", 1, "--batch_size", 5, "--micro_batch_size", 2, "--clip_norm", 0.05, "--test_steps", 1),
+        *("--data.generated_steps", 17),
+    ],
 }
 
 
@@ -121,6 +127,16 @@ def test_each_index_once_an_epoch_in_a_new_order(results, name):
     assert sorted(first) == sorted(second) == list(range(scenario.get("samples", 19)))
     assert first != second
     assert len(batches[0]) == scenario.get("batch", 4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_torch_s_own_clipping_is_right_or_refused(launched, backend):
+    result = torch.load(launched(backend) / "results.pt")["torch_clipping"]
+    if backend.startswith("zero"):
+        assert "Clip with accelerator.clip_grad_norm_" in result
+    else:
+        expected = plain_pytorch(result["batches"], clip_call=0.01)["output"]
+        torch.testing.assert_close(result["outputs"][-1], expected, rtol=1e-5, atol=2e-6)
 
 
 def test_accelerate_s_save_model_gives_the_whole_trained_model(results, folder):

@@ -1,4 +1,4 @@
-"""The GraphCast recipe, launched as users launch it."""
+"""The GraphCast recipe, launched as users launch it. test_backends.py has it on every backend but the pipeline."""
 
 import os
 import signal
@@ -57,7 +57,6 @@ def assert_same_result(run, reference):
         ("pipeline", 4, [], "pipeline", 4),
         ("deepspeed", 4, ["--pipeline_stages", 2], "pipeline", 2),
         ("ddp", 2, ["--data.workers", 1], "ddp", 1),
-        ("fsdp", 2, ["--micro_batch_size", 2], "fsdp", 1),
         ("deepspeed", 2, ["--deepspeed_config", "ds_configs/zero3.json"], "zero3", 1),
     ],
 )

@@ -11,7 +11,7 @@ import toy
 from several import forget_accelerator
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from shardwise import Accelerator, warmup_cosine
+from shardwise import Accelerator, ShardwiseError, warmup_cosine
 from shardwise.collectives import from_each_rank, rank
 from shardwise.run.stopping import Stop
 
@@ -29,7 +29,9 @@ SCENARIOS = {
 }
 
 
-def train(samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, sampler=False, save_to=None, **options):
+def train(
+    samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, clipper=None, sampler=False, save_to=None, **options
+):
     """A stock Accelerate script, but for the import."""
     forget_accelerator()
     accelerator = Accelerator(**options)
@@ -52,7 +54,7 @@ def train(samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, sampler=False
                 if accelerator.sync_gradients:
                     batches, rates, indices = [*batches, indices], [*rates, scheduler.get_last_lr()[0]], []
                     if clip_call:
-                        norms.append(float(accelerator.clip_grad_norm_(model.parameters(), clip_call)))
+                        norms.append(float((clipper or accelerator.clip_grad_norm_)(model.parameters(), clip_call)))
                 optimizer.step()
                 scheduler.step()
     with torch.no_grad():
@@ -60,6 +62,14 @@ def train(samples=19, batch=4, lr=0.05, scale=1.0, clip_call=None, sampler=False
     if save_to:
         accelerator.save_model(model, save_to)
     return {"batches": batches, "rates": rates, "norms": norms, "outputs": outputs}
+
+
+def clip_with_torch():
+    """The training, or why it was refused."""
+    try:
+        return train(clip_call=0.01, clipper=torch.nn.utils.clip_grad_norm_)
+    except ShardwiseError as error:
+        return str(error)
 
 
 def gather_values():
@@ -81,6 +91,7 @@ def toy_run(output, precision="no", **settings):
 def main(folder):
     results = {name: train(**scenario) for name, scenario in SCENARIOS.items()}
     results["saved"] = train(save_to=folder / "saved")
+    results["torch_clipping"] = clip_with_torch()
     results["gathered"] = gather_values()
     toy_run(folder / "plain")
     toy_run(folder / "early", score_sign=-1, patience=1, epochs=5)

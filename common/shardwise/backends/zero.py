@@ -4,8 +4,8 @@ import copy
 import logging
 import os
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import accelerate
 import torch
@@ -35,6 +35,22 @@ def import_deepspeed(on_cpu: bool) -> None:
     if on_cpu:
         # DeepSpeed wants fp16 instructions, but torch has fp16 kernels for every CPU.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+class _MovedGradient(Tensor):
+    """A `.grad` from backward to step. ZeRO leaves None there, which torch's clipping passes over without a word."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise ShardwiseError(
+            "The script uses a parameter's .grad, as torch.nn.utils.clip_grad_norm_ does, but ZeRO keeps gradients "
+            "elsewhere. Clip with accelerator.clip_grad_norm_, which returns the norm too, or use ddp.yaml."
+        )
+
+
+@cache
+def _moved_gradient(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device).expand(shape).as_subclass(_MovedGradient)
 
 
 class ZeRO(Backend):
@@ -120,8 +136,18 @@ class ZeRO(Backend):
     # The step
 
     def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+        self._unmark_gradients()
         self.engine.set_gradient_accumulation_boundary(closes_batch)
         self.engine.backward(loss, scale_wrt_gas=False, **kwargs)
+        if closes_batch:
+            for parameter in self.parameters.values():
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = _moved_gradient(parameter.shape, parameter.dtype, parameter.device)
+
+    def _unmark_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            if isinstance(parameter.grad, _MovedGradient):
+                parameter.grad = None
 
     def clip(self, max_norm: float) -> None:
         self.engine.optimizer.clip_grad = max_norm
@@ -129,6 +155,7 @@ class ZeRO(Backend):
     def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
         if norm_type != 2 or any(p.requires_grad for p in set(self.parameters.values()) - set(parameters)):
             raise ShardwiseError(f"{self.name} can clip only the whole model's gradient, by its 2-norm.")
+        self._unmark_gradients()
         self.clip(max_norm)
         zero = self.engine.optimizer
         if self.shards_parameters:
@@ -137,6 +164,7 @@ class ZeRO(Backend):
         return zero.scaled_global_norm() / zero.loss_scale
 
     def step(self) -> None:
+        self._unmark_gradients()
         self.engine.step()
         self._close_step()
 
