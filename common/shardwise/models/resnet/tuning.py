@@ -1,16 +1,36 @@
 """Faster layers for torchvision's models, with the same parameters and results."""
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from shardwise.models.vision.layers import WinogradConv2d
+
+_WIDEST_VECTOR = 16
 
 
 def use_fast_layers(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is nn.Conv2d and WinogradConv2d.suits(layer):
             layer.__class__ = WinogradConv2d
+        elif type(layer) is nn.Conv2d and NarrowShortcut.suits(layer):
+            layer.__class__ = NarrowShortcut
         elif type(layer) is nn.AdaptiveAvgPool2d and layer.output_size in (1, (1, 1)):
             layer.__class__ = GlobalAveragePool
+
+
+class NarrowShortcut(nn.Conv2d):
+    """A strided 1x1 convolution of fewer channels than fill a vector, which takes its stride by slicing.
+
+    Given channels-last input, oneDNN's own writes past a buffer as it finds the weight's gradient.
+    """
+
+    @staticmethod
+    def suits(layer: nn.Conv2d) -> bool:
+        is_pointwise = (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
+        return is_pointwise and layer.stride != (1, 1) and layer.in_channels // layer.groups < _WIDEST_VECTOR
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x[..., :: self.stride[0], :: self.stride[1]], self.weight, self.bias, groups=self.groups)
 
 
 class GlobalAveragePool(nn.AdaptiveAvgPool2d):
