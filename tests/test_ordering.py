@@ -227,6 +227,11 @@ def test_a_ddp_script_gets_one_process_s_orders_and_weights(folder, ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_gloo_and_shared_memory_deliver_every_size(folder, ranks):
+    assert torch.load(folder / f"plain{ranks}.pt")["collectives"] == 36
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_cd_grab_sends_what_an_all_reduce_does(folder, ranks):
     sent, all_reduce = torch.load(folder / f"plain{ranks}.pt")["bytes"], 2 * (ranks - 1) / ranks * 4 * 200_400
     assert sent["counted"] == pytest.approx(all_reduce, rel=1e-3)

@@ -6,9 +6,17 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise import shared_memory
 from shardwise.collectives import ranks
 
 _sent = 0.0
+_shared: shared_memory.SharedMemory | None = None
+
+
+def use_shared_memory(wanted: bool) -> None:
+    """All ranks say the same. Without it, the collectives are torch.distributed's."""
+    global _shared
+    _shared = shared_memory.connect() if wanted else None
 
 
 def bytes_sent() -> int:
@@ -22,14 +30,19 @@ def count(sent: float) -> None:
 
 
 def all_reduce(tensor: Tensor, async_op: bool = False) -> Any:
-    """Sum in place. In a ring, as gloo and NCCL use, a rank sends all but its own share of the tensor, twice."""
-    count(2 * tensor.nbytes * (ranks() - 1) / ranks())
+    """Sum in place, and return the work if it is still under way."""
+    count(2 * tensor.nbytes * (ranks() - 1) / ranks())  # a rank sends all but its own share of the tensor, twice
+    if _shared:
+        return _shared.all_reduce(tensor)
     return dist.all_reduce(tensor, async_op=async_op) if dist.is_initialized() else None
 
 
 def exchange(outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
-    """Send and receive contiguous tensors, both keyed by the other rank, and wait for all."""
+    """Send and receive contiguous tensors, both keyed by the other rank, and wait for all. Every rank calls this."""
     count(sum(tensor.nbytes for tensor in outgoing.values()))
+    if _shared:
+        _shared.exchange(outgoing, incoming)
+        return
     operations = [
         dist.P2POp(operation, tensor, peer)
         for operation, tensors in ((dist.irecv, incoming), (dist.isend, outgoing))

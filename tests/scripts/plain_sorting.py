@@ -8,6 +8,7 @@ from pathlib import Path
 import several
 import torch
 import torch.distributed as dist
+from collectives import check_collectives
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
@@ -86,6 +87,7 @@ def main(folder):
     results["compiled"] = train(**CASES["ragged"], given=lambda model, net: torch.compile(model, backend="eager"))
     results["stopped"] = {name: train(**case, stop=9) for name, case in CASES.items()}
     results["bytes"] = bytes_a_step()
+    results["collectives"] = check_collectives()
     if rank() == 0:
         torch.save(results, folder / f"plain{os.environ['WORLD_SIZE']}.pt")
     for command in json.loads(sys.argv[2]):

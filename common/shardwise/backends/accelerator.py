@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import accelerate
 import torch
@@ -22,15 +22,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from shardwise import traffic
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
 from shardwise.backends.batchnorm import loosen_batchnorm, synchronise_batchnorm
 from shardwise.backends.blocks import compile_blocks, compile_options, recompute_blocks
 from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, STAGES, Claims
-from shardwise.backends.launcher import find_launcher
+from shardwise.backends.launcher import Launcher, find_launcher
 from shardwise.backends.loader import ShardedLoader, loader_batch_size
 from shardwise.backends.placement import Placement
 from shardwise.backends.precision import DTYPES
+from shardwise.backends.process_group import can_share_memory
 from shardwise.backends.reducing import make_reducer
 from shardwise.backends.selection import check_gradient_options, check_processes, check_stages, select_backend
 from shardwise.backends.sorting import Sorting
@@ -38,12 +40,30 @@ from shardwise.backends.stepping import PreparedOptimizer, PreparedScheduler
 from shardwise.clock import PhaseClock
 from shardwise.errors import ShardwiseError
 from shardwise.models.layers import LayerPlan, LayerStack
+from shardwise.startup import after_heavy_imports
+
+if TYPE_CHECKING:
+    from shardwise.backends.pipeline import Pipeline
 
 _LAUNCHER_SETTINGS = {
     "mixed_precision": PRECISION,
     "gradient_accumulation_steps": ACCUMULATION,
     "gradient_clipping": CLIPPING,
 }
+
+
+def _stated(launcher: Launcher, micro_batch_size: int | None, clip_norm: float | None, precision: str | None) -> Claims:
+    """What the script and the launcher say of the settings that both can give."""
+    claims = Claims()
+    claims.add(MICRO_BATCH, micro_batch_size, MICRO_BATCH_FLAG)
+    claims.add(CLIPPING, clip_norm or 0, "--clip_norm")
+    claims.add(PRECISION, precision, "the script's mixed_precision")
+    for key, setting in _LAUNCHER_SETTINGS.items():
+        if stated := launcher.stated(key):
+            claims.add(setting, "no" if stated[0] is False else stated[0], stated[1])  # YAML reads a bare no so
+    if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # its default says nothing of what was asked for
+        claims.add(PRECISION, os.environ["ACCELERATE_MIXED_PRECISION"], "ACCELERATE_MIXED_PRECISION")
+    return claims
 
 
 class Accelerator(accelerate.Accelerator):
@@ -66,7 +86,8 @@ class Accelerator(accelerate.Accelerator):
         powersgd_rank: The rank of PowerSGD's factors.
         powersgd_start_step: The first step that PowerSGD compresses, counted from 1.
         sync_batchnorm: Have BatchNorm normalise over the samples of all ranks.
-        communication: The library of the collectives. By default it follows the device.
+        communication: The library of the collectives. By default it follows the device, and CPU ranks on one machine
+            also use shared memory.
         kwargs: Accelerate's own. `gradient_accumulation_steps` multiplies the batch, as it does on one process.
     """
 
@@ -91,15 +112,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         host.tune_allocator()
         self.launcher = find_launcher()
-        self._claims = claims = Claims()
-        claims.add(MICRO_BATCH, micro_batch_size, MICRO_BATCH_FLAG)
-        claims.add(CLIPPING, clip_norm or 0, "--clip_norm")
-        claims.add(PRECISION, kwargs.get("mixed_precision"), "the script's mixed_precision")
-        for key, setting in _LAUNCHER_SETTINGS.items():
-            if stated := self.launcher.stated(key):
-                claims.add(setting, "no" if stated[0] is False else stated[0], stated[1])  # YAML reads a bare no so
-        if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # its default says nothing of what was asked for
-            claims.add(PRECISION, os.environ["ACCELERATE_MIXED_PRECISION"], "ACCELERATE_MIXED_PRECISION")
+        self._claims = claims = _stated(self.launcher, micro_batch_size, clip_norm, kwargs.get("mixed_precision"))
         claims.add(STAGES, pipeline_stages, "--pipeline_stages")
         cpu, can_pipeline = kwargs.pop("cpu", False), pipeline_stages is not None
         self.backend = select_backend(self.launcher, claims, deepspeed_config, cpu, can_pipeline, communication)
@@ -120,7 +133,9 @@ class Accelerator(accelerate.Accelerator):
         check_processes(self.launcher, self.num_processes)
         self.backend.placement = Placement(self.process_index, self.num_processes)
 
+        traffic.use_shared_memory(self.backend.on_cpu and communication is None and can_share_memory())
         host.share_cores(self.launcher)
+        after_heavy_imports()
         if seed is not None:
             set_seed(seed)
         self.seed = seed
@@ -256,7 +271,7 @@ class Accelerator(accelerate.Accelerator):
         """
         if self.backend.steps_whole_batches:
             self.backend.clip(self.clip_norm or 0.0)
-            self.loss_share = self.backend.train_batch(batch, loss_of)
+            self.loss_share = cast("Pipeline", self.backend).train_batch(batch, loss_of)
             return
         with self.accumulate():
             self.backward(loss_of(self.backend.model, batch))

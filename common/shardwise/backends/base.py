@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from shardwise.backends.batching import BatchPlan
 from shardwise.backends.clipping import clip_gradients
-from shardwise.backends.loader import WholeBatch
 from shardwise.backends.placement import Placement
 from shardwise.backends.reducing import Reducer
 from shardwise.errors import ShardwiseError
@@ -49,7 +48,7 @@ class Backend:
     needs_autocast = False
     """Whether Accelerate leaves the forward pass without autocast under mixed precision."""
     steps_whole_batches = False
-    """Whether the backend runs a batch's forward and backward passes itself, in `train_batch`."""
+    """Whether the backend runs a batch's forward and backward passes itself, as the pipeline does."""
 
     def __init__(self, on_cpu: bool) -> None:
         self.on_cpu = on_cpu
@@ -146,9 +145,6 @@ class Backend:
             self._stock_optimizer.step()
         else:  # Accelerate's wrapper searches the import path twice in every step
             self.optimizer.step()
-
-    def train_batch(self, batch: WholeBatch, loss_of: Callable[[Any, Any], Tensor]) -> Tensor:
-        raise NotImplementedError
 
     def zero_grad(self, set_to_none: bool) -> None:
         self.optimizer.zero_grad(set_to_none)

@@ -6,11 +6,13 @@ from dataclasses import replace
 from io import StringIO
 from typing import Any
 
+import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise.backends.batching import BatchPlan
 from shardwise.backends.claims import STAGES, Claims
 from shardwise.backends.loader import WholeBatch
 from shardwise.backends.pipeline_stage import PipelinedModel, Stage
@@ -51,20 +53,24 @@ class Pipeline(ZeRO):
         self._plans = [plans[index] for index in balance([plan.cost for plan in plans], stages)[self.placement.stage]]
         return LayerStack(self._plans, seed)
 
-    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
-        from deepspeed.pipe import PipelineModule
-
-        if not self._plans or not isinstance(self.module, LayerStack):
+    def before_prepare(
+        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
+    ) -> None:
+        super().before_prepare(accelerator, model, optimizer, plan)
+        # The engine divides gradients by this, and some stages' twice. The losses come weighted already.
+        self._plugin.deepspeed_config["gradient_accumulation_steps"] = accelerator.gradient_accumulation_steps = 1
+        if not self._plans or not isinstance(model, LayerStack):
             raise ShardwiseError("This recipe's model is not built from layers, so it cannot run as a pipeline.")
         for shapes, buffer_shapes, group_names in from_each_rank((self.shapes, self.buffer_shapes, self.group_names)):
             self.shapes, self.buffer_shapes = self.shapes | shapes, self.buffer_shapes | buffer_shapes
             self.group_names = [sorted({*a, *b}) for a, b in zip(self.group_names, group_names, strict=True)]
-        # The engine divides gradients by this, and some stages' twice. The losses come weighted already.
-        self._plugin.deepspeed_config["gradient_accumulation_steps"] = self.accelerator.gradient_accumulation_steps = 1
+        self._plugin.deepspeed_config["pipeline"]["stages"] = self.placement.stages
+        self._stage = Stage(model, self._plans[0].input_rows, self.placement.is_last_stage, accelerator.autocast)
+
+    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
+        from deepspeed.pipe import PipelineModule
 
         place = self.placement
-        self._plugin.deepspeed_config["pipeline"]["stages"] = place.stages
-        self._stage = Stage(self.module, self._plans[0].input_rows, place.is_last_stage, self.accelerator.autocast)
         # Stages sum their gradient norms group by group, so one that lacked a group would leave the others waiting.
         for index, group in enumerate(self.optimizer.param_groups):
             if self.group_names[index] and not group["params"]:

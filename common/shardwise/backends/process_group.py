@@ -1,6 +1,7 @@
 """Joins the ranks, in the cases where Accelerate would not do it as needed."""
 
 import os
+import sys
 import time
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.constants import default_pg_timeout
 
 from shardwise.backends.launcher import several_machines
 from shardwise.backends.network import choose_gloo_interface, own_address
+from shardwise.collectives import ranks
 from shardwise.errors import ShardwiseError
 
 _LIBRARIES = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
@@ -39,6 +41,10 @@ def join_ranks(library: str | None, on_cpu: bool) -> None:
     device = _device(on_cpu)
     libraries = "gloo" if on_cpu or library == "gloo" else f"cpu:gloo,{device}:{_LIBRARIES[device]}"
     dist.init_process_group(libraries, store=store, rank=rank, world_size=ranks)
+
+
+def can_share_memory() -> bool:
+    return sys.platform == "linux" and ranks() > 1 and not several_machines()
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, ranks: int) -> int:

@@ -18,7 +18,7 @@ COMPRESSIONS = ("none", "fp16", "bf16", "powersgd", "powersgd_fp16", "batched_po
 
 
 class Reducer:
-    """DDP's own reduction, but counted, and optionally in a narrower type. Sending overlaps the backward pass."""
+    """DDP's own reduction, but counted, and optionally in a narrower type."""
 
     def __init__(self, sent_as: torch.dtype | None = None) -> None:
         self._sent_as = sent_as
@@ -29,8 +29,10 @@ class Reducer:
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         gradients = bucket.buffer()
         sent = gradients.div_(ranks()).to(self._sent_as or gradients.dtype)
-        summed = traffic.all_reduce(sent, async_op=True).get_future()
-        return summed.then(lambda done: gradients.copy_(done.value()[0]))  # value() raises if a rank was lost
+        if work := traffic.all_reduce(sent, async_op=True):
+            return work.get_future().then(lambda done: gradients.copy_(done.value()[0]))  # raises if a rank was lost
+        gradients.copy_(sent)
+        return unchanged(bucket)
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -1,0 +1,20 @@
+"""Settings that must precede the import of torch."""
+
+import gc
+
+_paused = False
+
+
+def before_heavy_imports() -> None:
+    """A quarter of their time would go to searching for garbage among objects that all stay."""
+    global _paused
+    _paused = gc.isenabled()
+    gc.disable()
+
+
+def after_heavy_imports() -> None:
+    global _paused
+    if _paused:
+        _paused = False
+        gc.freeze()
+        gc.enable()
