@@ -16,7 +16,6 @@ import psutil
 import yaml
 
 from shardwise.backends.cluster import find_cluster_launch, has_variable
-from shardwise.errors import ShardwiseError
 
 _PROGRAMS = {
     "accelerate": "accelerate",
@@ -43,6 +42,8 @@ class Launcher:
     config_file: Path | None = None
     file_settings: dict[str, Any] = field(default_factory=dict)
     flags: dict[str, Any] = field(default_factory=dict)
+    unknown_settings: tuple[tuple[str, str], ...] = ()
+    """Of the config file, by section and key."""
     rank_variable: str = "LOCAL_RANK"
     """A variable that it gives to its ranks, and to no other process."""
 
@@ -129,11 +130,13 @@ def find_launcher() -> Launcher:
     if not (Path(nearest.cwd()) / file).is_file():
         return Launcher(name, processes, flags=flags)
     settings = yaml.safe_load((Path(nearest.cwd()) / file).read_bytes())
-    for section, prefix in _SECTIONS.items():
-        for key in settings.get(section) or ():
-            if not (hasattr(parsed, key) or hasattr(parsed, prefix + key)):
-                raise ShardwiseError(f"{file}: {section} has no setting called {key}.")
-    return Launcher(name, processes, file, settings, flags)
+    unknown = tuple(
+        (section, key)
+        for section, prefix in _SECTIONS.items()
+        for key in settings.get(section) or ()
+        if not (hasattr(parsed, key) or hasattr(parsed, prefix + key))
+    )
+    return Launcher(name, processes, file, settings, flags, unknown)
 
 
 def _program(process: psutil.Process) -> tuple[str, list[str]] | None:

@@ -1,8 +1,10 @@
 """Picks the backend that the launch asks for, and refuses one that it would not really get."""
 
 import os
+import sys
 from pathlib import Path
 
+import accelerate.utils.other
 import torch
 from accelerate.utils import parse_flag_from_env
 
@@ -24,6 +26,8 @@ def select_backend(
     can_pipeline: bool,
     library: str | None,
 ) -> Backend:
+    for section, key in launcher.unknown_settings:
+        raise ShardwiseError(f"{launcher.config_file}: {section} has no setting called {key}.")
     gpus = torch.cuda.device_count() or torch.xpu.device_count()
     on_cpu = cpu or not gpus or parse_flag_from_env("ACCELERATE_USE_CPU")
     if on_cpu:
@@ -32,6 +36,8 @@ def select_backend(
     elif local_ranks() > gpus and not (launcher.name == "srun" and gpus == 1):  # it can show each task its own
         raise ShardwiseError(f"{local_ranks()} ranks were started on a machine with {gpus} GPU(s). Start one a GPU.")
     check_library(library, on_cpu)
+    # To unwrap a model, Accelerate spends seconds importing DeepSpeed, whose engine cannot exist before that.
+    accelerate.utils.other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
 
     use_fsdp = parse_flag_from_env("ACCELERATE_USE_FSDP")
     use_zero = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or launcher.name == "deepspeed" or bool(deepspeed_config)

@@ -14,10 +14,12 @@ from shardwise.config import Config, parse_config
 from shardwise.run.console import start_logging
 from shardwise.run.failure import report_once
 from shardwise.run.stopping import Stop, follow_launcher, follow_other_ranks
+from shardwise.startup import before_heavy_imports
 
 
 def run_recipe(main: Callable[[Config], None], config_type: type[Config]) -> NoReturn:
     """Parse the command line, call `main`, and show any failure once, however many ranks meet it."""
+    before_heavy_imports()
     start_logging(is_main=lambda: os.environ.get("RANK", "0") == "0")
     status, done = 0, threading.Event()
     try:

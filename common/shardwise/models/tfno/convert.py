@@ -1,14 +1,13 @@
 """Conversion to and from neuraloperator's own model, with equal predictions."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import neuralop.models
 import torch
 import torch.nn.functional as F
-from neuralop.layers.embeddings import GridEmbeddingND
-from neuralop.layers.spectral_convolution import SpectralConv as StockSpectralConv
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
@@ -16,9 +15,14 @@ from shardwise.models.tfno.model import TFNO, FourierLayer
 from shardwise.models.tfno.spectral import SpectralConv, TuckerSpectralConv
 from shardwise.options.tfno import TFNOConfig
 
+if TYPE_CHECKING:
+    import neuralop.models
+
 
 def to_neuralop(model: TFNO) -> neuralop.models.TFNO:
     """A stock model with a float32 copy of the weights of `model`, which must not be sharded."""
+    import neuralop.models
+
     options = dataclasses.asdict(model.config)
     options["factorization"] = "Tucker" if model.config.factorization == "tucker" else None
     with torch.random.fork_rng(devices=[]):  # the initial weights are discarded, so leave the generator as it is
@@ -57,6 +61,10 @@ def _is_tucker(stock: neuralop.models.FNO) -> bool:
 
 
 def _refuse_unsupported(stock: neuralop.models.FNO) -> None:
+    import neuralop.models
+    from neuralop.layers.embeddings import GridEmbeddingND
+    from neuralop.layers.spectral_convolution import SpectralConv as StockSpectralConv
+
     if not isinstance(stock, neuralop.models.FNO):
         raise ShardwiseError(f"Only neuraloperator's FNO and TFNO can be converted, not {type(stock).__name__}.")
     blocks, embedding = stock.fno_blocks, stock.positional_embedding

@@ -1,7 +1,8 @@
 """neuraloperator's relative errors, as means over the batch and the channels of (batch, channels, *grid) tensors."""
 
+from collections.abc import Callable
+
 import torch
-from neuralop.losses import LpLoss
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
@@ -9,19 +10,27 @@ from shardwise.errors import ShardwiseError
 
 def relative_l2(prediction: Tensor, target: Tensor) -> Tensor:
     """The L2 norm of the error over that of the target."""
-    return LpLoss(d=target.ndim - 2, p=2, reduction="mean")(*_comparable(prediction, target))
+    return _relative(_l2_norm, prediction, target)
 
 
 def relative_h1(prediction: Tensor, target: Tensor) -> Tensor:
     """The same in the H1 norm, which adds the periodic central differences on the unit cube."""
+    return _relative(_h1_norm, prediction, target)
+
+
+def _relative(norm: Callable[[Tensor], Tensor], prediction: Tensor, target: Tensor) -> Tensor:
+    # Not neuraloperator's own losses: their import shows in a launch's time, and their many operations in a step's.
     prediction, target = _comparable(prediction, target)
-    # Not neuraloperator's H1Loss, whose many small operations show in the time of a small model's step.
-    return (_h1_norm(prediction - target) / (_h1_norm(target) + 1e-8)).mean()
+    return (norm(prediction - target) / (norm(target) + 1e-8)).mean()
+
+
+def _l2_norm(field: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(field.flatten(2), dim=2)
 
 
 def _h1_norm(field: Tensor) -> Tensor:
     slopes = [(field.roll(-1, axis) - field.roll(1, axis)) * (field.shape[axis] / 2) for axis in range(2, field.ndim)]
-    return torch.linalg.vector_norm(torch.stack([field, *slopes], dim=2).flatten(2), dim=2)
+    return _l2_norm(torch.stack([field, *slopes], dim=2))
 
 
 def _comparable(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
