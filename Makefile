@@ -24,5 +24,3 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/sorter_cost.py
-	$(BIN)/python benchmarks/graphcast_scaling.py

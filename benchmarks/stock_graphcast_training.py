@@ -4,12 +4,11 @@ import argparse
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
 
-from measuring import DEVICE, time_training
 from shardwise.data.weather import WeatherConfig, load_weather
 from shardwise.models.graphcast import GraphCastConfig, cached_graphs
 from stock_graphcast import StockGraphCast
+from stock_training import RANKS, replicated, shuffled, time_training
 from weather_sizes import MEDIUM_MODEL, noise_file
 
 
@@ -22,7 +21,7 @@ def main() -> None:
     data, config = load_weather(WeatherConfig(path=str(noise_file(37, 123)))), GraphCastConfig(**MEDIUM_MODEL)
     task = data.task
     graphs = cached_graphs(config, task.lat, task.lon)
-    model = StockGraphCast(config, graphs, task.in_channels, task.out_channels).to(DEVICE)
+    model = replicated(StockGraphCast(config, graphs, task.in_channels, task.out_channels), broadcast_buffers=False)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-4, betas=(0.9, 0.95), weight_decay=0.05)
 
     def step(inputs: torch.Tensor, _: torch.Tensor, targets: torch.Tensor) -> None:
@@ -31,8 +30,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    loader = DataLoader(data.samples("train"), 1, shuffle=True, pin_memory=DEVICE.type == "cuda")
-    time_training(step, loader, options.steps, options.output)
+    time_training(step, shuffled(data.samples("train"), RANKS), options.steps, options.output)
 
 
 if __name__ == "__main__":

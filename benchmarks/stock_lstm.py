@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from measuring import DEVICE, time_training
+from stock_training import DEVICE, RANK, RANKS, replicated, time_training
 
 WIDTH, LAYERS, WINDOW = 32, 2, 35
 
@@ -36,9 +36,10 @@ def main() -> None:
     torch.manual_seed(0)
     length = size.steps * WINDOW
     zipf = 1 / torch.arange(1, size.words + 1)
-    text = torch.multinomial(zipf, size.streams * (length + 1), replacement=True).view(size.streams, -1).to(DEVICE)
+    text = torch.multinomial(zipf, size.streams * (length + 1), replacement=True).view(size.streams, -1)
+    text = text[RANK::RANKS].to(DEVICE)
     windows = [(text[:, at : at + WINDOW], text[:, at + 1 : at + WINDOW + 1]) for at in range(0, length, WINDOW)]
-    model = StockModel(size.words).to(DEVICE)
+    model = replicated(StockModel(size.words))
     optimizer = torch.optim.SGD(model.parameters(), lr=5, momentum=0.9)
     state = None
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from measuring import DEVICE, time_training
+from stock_training import RANK, replicated, shuffled, time_training
 
 
 class StockModel(nn.Module):
@@ -51,11 +50,12 @@ def main() -> None:
     size = parser.parse_args()
 
     torch.manual_seed(0)
-    write_idx_files(size.output, size.batch * size.steps)
+    folder = size.output / f"rank{RANK}"
+    write_idx_files(folder, size.batch * size.steps)
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.1307, 0.3081)])
-    images = datasets.MNIST(size.output, transform=transform)
-    loader = DataLoader(images, size.batch, shuffle=True, pin_memory=DEVICE.type == "cuda")
-    model = StockModel().to(DEVICE)
+    images = datasets.MNIST(folder, transform=transform)
+    loader = shuffled(images, size.batch)
+    model = replicated(StockModel())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
 
     def step(images: Tensor, labels: Tensor) -> None:

@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 from torchvision import models, transforms
 
-from measuring import DEVICE, time_training
+from stock_training import replicated, shuffled, time_training
 
 CLASSES = 10
 
@@ -41,8 +41,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     images = GeneratedImages(size.batch * size.steps)
-    loader = DataLoader(images, size.batch, shuffle=True, pin_memory=DEVICE.type == "cuda")
-    model = models.resnet50(num_classes=CLASSES).to(DEVICE)
+    loader = shuffled(images, size.batch)
+    model = replicated(models.resnet50(num_classes=CLASSES))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
 
     def step(images: Tensor, labels: Tensor) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from neuralop import H1Loss
 from neuralop.models import TFNO
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
-from measuring import DEVICE, time_training
 from shardwise.data.darcy import DarcyConfig, load_darcy
+from stock_training import replicated, shuffled, time_training
 
 
 def main() -> None:
@@ -22,8 +22,8 @@ def main() -> None:
     data = load_darcy(DarcyConfig(train_resolution=size.grid, generated_train_samples=size.samples), dimensions=2)
     x, y = data.train.tensors
     encoded = TensorDataset(data.normalizer.encode_input(x), data.normalizer.encode_target(y))
-    loader = DataLoader(encoded, size.batch, shuffle=True, pin_memory=DEVICE.type == "cuda")
-    model = TFNO((size.modes, size.modes), 1, 1, hidden_channels=size.width, rank=0.42).to(DEVICE)
+    loader = shuffled(encoded, size.batch)
+    model = replicated(TFNO((size.modes, size.modes), 1, 1, hidden_channels=size.width, rank=0.42))
     optimizer = torch.optim.Adam(model.parameters(), 8e-3, weight_decay=1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 60 * len(loader))
     h1 = H1Loss(d=2, reduction="mean")

@@ -43,5 +43,5 @@ def medium_recipe(batch: int, steps: int, **model: int) -> list:
     return [
         *("recipes/graphcast.py", f"--data.path={noise_file(37, 123)}"),
         *(f"--model.{name}={value}" for name, value in (MEDIUM_MODEL | model).items()),
-        *(f"--batch_size={batch}", "--micro_batch_size=1", f"--stop_at_step={steps}"),
+        *(f"--batch_size={batch}", "--micro_batch_size=1", f"--trial_steps={steps}"),
     ]
