@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -56,12 +57,15 @@ def test_the_resolved_config_parses_to_itself(tmp_path):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("epocs: 3", "epocs"),
-        ("model: {hiden_channels: 3}", "hiden_channels"),
+        ("epocs: 3", "epocs is not an option of this recipe. Is epochs meant"),
+        ("model: {hiden_channels: 3}", "model.hiden_channels is not an option .* Is model.hidden_channels meant"),
+        ("n_modes: [4]", "Is model.n_modes meant"),
+        ("model.rank: 0.1\nmodel: {rank: 0.2}", "bad.yaml: It has model.rank a second time, on line 2"),
         ("epochs: many", "epochs"),
         ("lr: [1", "line 1"),
         ("batch_size: 0", "batch_size must be positive"),
         ("lr: .nan", "lr must be positive"),
+        ("output: ~no-such-user/a", "output ~no-such-user/a starts with an unknown home"),
         ("time_limit: soon", "time_limit"),
         ("model: {rank: 8}", "model.rank must be a fraction"),
         ("model: {n_layers: 1}\nlr: 1\nmodel: {rank: 0.1}", "model a second time, on line 3"),
@@ -73,15 +77,45 @@ def test_bad_yaml_is_named(text, named, tmp_path):
         parse("--config", tmp_path / "bad.yaml")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_in_another_encoding_is_named(encoding, tmp_path):
+    (tmp_path / "bad.yaml").write_text("lr: 1  # größer\n", encoding=encoding)
+    with pytest.raises(ShardwiseError, match=r"bad\.yaml: It is not UTF-8"):
+        parse("--config", tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize("text", ["", "# lr: 1"])
+def test_a_file_without_options_changes_nothing(text, tmp_path):
+    (tmp_path / "empty.yaml").write_text(text)
+    assert parse("--config", tmp_path / "empty.yaml") == parse()
+
+
+def test_help_lists_the_options_of_a_section(capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    assert "--model.hidden_channels HIDDEN_CHANNELS" in capsys.readouterr().out
+
+
+def test_a_folder_given_to_data_is_pointed_to_data_path(tmp_path):
+    with pytest.raises(ShardwiseError, match=r"Is --data\.path meant"):
+        parse("--data", tmp_path)
+
+
+def test_a_flag_with_hyphens_is_told_its_name():
+    with pytest.raises(ShardwiseError, match=r"--batch-size is not an option of this recipe\. Is --batch_size meant"):
+        parse("--batch-size", 3)
+
+
 @pytest.mark.parametrize("flag", ["--epoch", "--model.hidden", "--config"])
 def test_a_misspelt_flag_or_a_missing_file_is_named(flag):
     with pytest.raises(ShardwiseError, match="3.yaml" if flag == "--config" else flag):
         parse(flag, "3.yaml" if flag == "--config" else "3")
 
 
-@pytest.mark.parametrize("preset", sorted((ROOT / "recipes/configs/tfno").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("preset", sorted(ROOT.glob("recipes/configs/*/*.yaml")), ids=lambda path: path.stem)
 def test_presets_parse(preset):
-    assert parse("--config", preset) != parse()
+    config_type = import_module(preset.parent.name).Config
+    assert parse_config(config_type, ["--config", str(preset)]) != config_type()
 
 
 def plan_with_json(tmp_path, settings, flags=()):
@@ -128,6 +162,11 @@ def test_what_the_json_alone_states_is_followed(tmp_path):
         ({"gradient_cliping": 1}, "gradient_cliping"),
         ({"gradient_accumulation_steps": 0}, "gradient_accumulation_steps"),
         ({"bf16": True}, "bf16"),
+        ({"bf16": {"enabled": "true"}}, "bf16.enabled must be true"),
+        ({"fp16": {"enable": True}}, "fp16.enable, where enabled"),
+        ({"bfloat16": {"enabled": True}}, "call that section bf16"),
+        ({"pipeline": {"stage": 2}}, "pipeline.stage, where stages"),
+        ({"pipeline": {"stages": 0}}, "pipeline.stages must be a positive"),
         ({"zero_optimization": {"stage": 3, "ofload_param": {}}}, "ofload_param"),
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "stage 3"),
     ],
@@ -135,6 +174,12 @@ def test_what_the_json_alone_states_is_followed(tmp_path):
 def test_a_json_that_would_train_something_else_is_refused(settings, named, tmp_path):
     with pytest.raises(ShardwiseError, match=named):
         plan_with_json(tmp_path, settings)
+
+
+def test_a_key_that_the_json_repeats_is_refused(tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}, "zero_optimization": {"stage": 1}}')
+    with pytest.raises(ShardwiseError, match=r"Duplicate keys.*zero_optimization"):
+        read_deepspeed_config(tmp_path / "ds.json", Launcher(), Claims())
 
 
 def edited(backend, tmp_path, **changes):

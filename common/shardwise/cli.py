@@ -11,6 +11,7 @@ from shardwise.checkpoints import MODEL_FILE
 from shardwise.compare import command as compare
 from shardwise.errors import ShardwiseError
 from shardwise.experiments.command import add_sweep_arguments, add_tune_arguments
+from shardwise.files import expand_home
 from shardwise.scaffold import copy_starter_files
 
 # A module with `predict`, by the key that its recipe exports. Not by the recipe's name: users rename their copies.
@@ -27,7 +28,7 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=f"shardwise {version('shardwise')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     init = commands.add_parser("init", help="copy the recipes and the backend configs into a folder")
-    init.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="default: this folder")
+    init.add_argument("folder", type=_path, nargs="?", default=Path(), metavar="DIR", help="default: this folder")
     init.set_defaults(command=_init)
 
     compare.add_arguments(commands.add_parser("compare", help="show how runs differ, and whether their losses agree"))
@@ -63,7 +64,7 @@ def main() -> None:
     imports.add_argument("--output", type=_path, required=True, metavar="RUN", help="the new run folder")
     imports.set_defaults(command=_import_graphcast)
 
-    arguments, unknown = parser.parse_known_args()
+    arguments, unknown = parser.parse_known_args(sys.argv[1:] or ["--help"])
     if "flags" in arguments:
         arguments.flags = unknown
     elif unknown:
@@ -75,7 +76,7 @@ def main() -> None:
 
 
 def _init(arguments: argparse.Namespace) -> None:
-    folder = arguments.folder.expanduser()
+    folder = arguments.folder
     copy_starter_files(folder)
     print(f"The recipes and configs are in {folder.resolve()}. From there, try:")
     print("  accelerate launch --config_file fsdp.yaml recipes/tfno.py")
@@ -111,4 +112,7 @@ def _import_graphcast(arguments: argparse.Namespace) -> None:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    try:
+        return expand_home(text, "The path")
+    except ShardwiseError as error:
+        raise argparse.ArgumentTypeError(error) from error

@@ -1,24 +1,20 @@
 """The options that every recipe has, and how flags and YAML layers become a typed config."""
 
+import json
 import math
 import re
+import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import yaml
-from jsonargparse import (
-    SUPPRESS,
-    ArgumentError,
-    ArgumentParser,
-    get_loader,
-    set_dumper,
-    set_loader,
-    set_parsing_settings,
-)
-
 from shardwise.errors import ShardwiseError
+from shardwise.files import expand_home
+from shardwise.parsing import OptionParser
+
+CHECK_FLAG = "--check_runs_from_stdin"
+"""With it, a recipe only checks the flags of each run in a JSON object, so that a sweep starts Python once for all."""
 
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
@@ -36,7 +32,7 @@ class RunConfig:
     batch_size: int = 32
     """Samples in one optimizer step, over all ranks."""
     micro_batch_size: int | None = None
-    """The most samples that a rank works on at once. Changes memory and speed, not the result."""
+    """The most samples that a rank works on at once. Of the result, it changes only BatchNorm and dropout."""
     lr: float = 1e-3
     """The peak learning rate."""
     clip_norm: float | None = None
@@ -98,7 +94,7 @@ class RunConfig:
         self.require_positive("time_limit")
         for name in ("output", "init_from", "deepspeed_config"):
             if path := getattr(self, name):
-                setattr(self, name, Path(path).expanduser())
+                setattr(self, name, expand_home(path, name))
 
     def require_positive(self, *names: str, or_zero: bool = False) -> None:
         for name in names:
@@ -134,44 +130,15 @@ Config = TypeVar("Config", bound=RunConfig)
 
 def parse_config(config_type: type[Config], arguments: Sequence[str], description: str | None = None) -> Config:
     """Read `--config` files and flags from left to right; later values win."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    if "" in arguments:
-        raise ShardwiseError("An argument is empty. Is a shell variable unset?")
-    sections = {field.name for field in fields(config_type) if is_dataclass(field.type)}
-    set_loader("layers", lambda text: load_yaml(text, sections), exceptions=(yaml.YAMLError,))
-    set_dumper("layers", lambda values: yaml.safe_dump(values, sort_keys=False))
-    parser = ArgumentParser(
-        description=description, usage="%(prog)s [options]", exit_on_error=False, parser_mode="layers"
-    )
-    parser.add_argument("--config", action="config", help="A YAML file of these options. Repeat it to add layers.")
-    parser.add_argument("--local_rank", type=int, help=SUPPRESS, default=SUPPRESS)  # the deepspeed launcher passes it
-    parser.add_class_arguments(config_type, help="Options")
-    try:
-        values = parser.instantiate(parser.parse_args(list(arguments)))
-    except (ArgumentError, yaml.YAMLError, UnicodeDecodeError) as error:
-        raise ShardwiseError(str(error)) from error
-    return config_type(**{key: value for key, value in vars(values).items() if key not in ("config", "local_rank")})
-
-
-def load_yaml(text: str, sections: set[str]) -> Any:
-    """A file or a section with all its lines commented out says nothing. Flag values come through here too."""
-    value = get_loader("yaml")(text)
-    if isinstance(value, dict):
-        _refuse_repeated_keys(yaml.compose(text))
-        return {key: item for key, item in value.items() if item is not None or key not in sections}
-    return {} if value is None and "\n" in text else value
-
-
-def _refuse_repeated_keys(node: yaml.Node | None) -> None:
-    """YAML loaders keep the last, so a second `model:` would drop all of the first."""
-    seen = set()
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if key.value in seen:
-            raise ShardwiseError(f"A config file has {key.value} a second time, on line {key.start_mark.line + 1}.")
-        seen.add(key.value)
-        _refuse_repeated_keys(value)
-    for item in node.value if isinstance(node, yaml.SequenceNode) else ():
-        _refuse_repeated_keys(item)
+    parser = OptionParser(config_type, description)
+    if list(arguments) == [CHECK_FLAG]:
+        for name, flags in json.load(sys.stdin).items():
+            try:
+                config_type(**parser.values(flags))
+            except ShardwiseError as error:
+                raise ShardwiseError(f"{name}: {error}") from error
+        sys.exit()
+    return config_type(**parser.values(arguments))
 
 
 def _seconds(duration: str) -> float:

@@ -1,4 +1,4 @@
-"""Writes that survive a crash: a reader sees the old file or the new one, never a part."""
+"""Paths as users give them, and writes that survive a crash: a reader sees the old file or the new, never a part."""
 
 import json
 import os
@@ -6,6 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from shardwise.errors import ShardwiseError
+
+
+def expand_home(path: Path | str, option: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise ShardwiseError(f"{option} {path} starts with an unknown home folder.") from error
 
 
 def flush_to_disk(path: Path) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from shardwise.config import load_yaml
 from shardwise.errors import ShardwiseError
+from shardwise.parsing import NOT_UTF8, load_yaml
 
 
 def user_path(text: object) -> Path:
@@ -32,7 +32,9 @@ def read_mapping(path: Path, what: str) -> dict[str, Any]:
         values = load_yaml(text, set())
         if not isinstance(values, dict):
             raise ShardwiseError("It must hold lines of the form `key: value`.")
-    except (ShardwiseError, yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+    except UnicodeDecodeError as error:
+        raise ShardwiseError(f"{path}: {NOT_UTF8}") from error
+    except (ShardwiseError, yaml.YAMLError, RecursionError) as error:
         raise ShardwiseError(f"{path}: {error}") from error
     return values
 
@@ -42,10 +44,7 @@ def dotted(values: Mapping[Any, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
         is_section = isinstance(value, dict) and "." not in str(key)
-        for name, item in [(f"{key}.{k}", v) for k, v in value.items()] if is_section else [(str(key), value)]:
-            if name in flat:
-                raise ShardwiseError(f"{name} is given a second time.")
-            flat[name] = item
+        flat |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {str(key): value}
     return flat
 
 
