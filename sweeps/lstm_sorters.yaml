@@ -1,4 +1,5 @@
 # Does CD-GraB's order beat a random one by more than the spread over seeds?
+# It downloads WikiText-2. To try it offline, add --config recipes/configs/lstm/tiny.yaml.
 recipe: recipes/lstm.py
 set:
   backend: ddp

@@ -1,4 +1,5 @@
 # How many bytes does each gradient compression save, and at what cost in accuracy?
+# It downloads MNIST. To try it offline, add --config recipes/configs/mnist/tiny.yaml.
 recipe: recipes/mnist.py
 set:
   backend: ddp

@@ -1,4 +1,5 @@
 # What does mixed precision gain the ResNet, and does its accuracy hold?
+# It downloads CIFAR-10. To try it offline, add --config recipes/configs/resnet/tiny.yaml.
 recipe: recipes/resnet.py
 config: recipes/configs/resnet/cpu.yaml
 set:

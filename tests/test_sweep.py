@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from launching import BIN, ROOT, TOY, Job, losses, steps, summary
+from launching import BIN, ROOT, TFNO, TOY, Job, losses, steps, summary
 from shardwise.errors import ShardwiseError
 from shardwise.experiments import sweep as sweeping
 from shardwise.experiments.child import Ending
@@ -21,8 +21,8 @@ from shardwise.experiments.options import as_flags
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def write(text):
-        Path("sweep.yaml").write_text(f"recipe: {TOY[0]}\n{text}\n")
+    def write(text, recipe=TFNO[0]):
+        Path("sweep.yaml").write_text(f"recipe: {recipe}\n{text}\n")
         return Path("sweep.yaml")
 
     return write
@@ -38,9 +38,10 @@ def write(tmp_path, monkeypatch):
         ("resnet_precision", 3),
     ],
 )
-def test_shipped_sweeps_plan(name, count, monkeypatch):
+def test_shipped_sweeps_plan(name, count, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    assert len({run.name for run in plan_runs(Path(f"sweeps/{name}.yaml"))}) == count
+    assert sweeping.sweep(Path(f"sweeps/{name}.yaml"), Path("out"), [], dry_run=True) == 0
+    assert len({line.split()[-1] for line in capsys.readouterr().out.splitlines()}) == count
 
 
 def test_grid_exclude_include_and_single(write):
@@ -78,7 +79,7 @@ def test_a_file_is_read_as_meant_and_flags_beat_all_but_the_grid(write, tmp_path
         ("gird: {lr: [1]}", [], "gird is not a key of a sweep. Is grid meant"),
         ("grid:\n  lr: [1]\n  lr: [2]", [], "lr a second time, on line 4"),
         ("include: [{lr: 1, lr: 2}]", [], "lr a second time"),
-        ("grid: {model.rank: [1], model: {rank: [2]}}", [], "model.rank is given a second time"),
+        ("grid: {model.rank: [1], model: {rank: [2]}}", [], "model.rank a second time"),
         ("grid: {backends: [ddp]}", [], "backend must be meant"),
         ("grid: {backend: [fdsp]}", [], "no backend called fdsp"),
         ("grid: {processes: [0]}", [], "positive whole number"),
@@ -98,6 +99,20 @@ def test_a_file_is_read_as_meant_and_flags_beat_all_but_the_grid(write, tmp_path
 def test_mistakes_are_named(write, text, flags, message):
     with pytest.raises(ShardwiseError, match=message):
         plan_runs(write(text), flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("set: {epocs: 2}\ngrid: {seed: [0, 1]}", [], "--epocs is not an option of this recipe. Is --epochs meant"),
+        ("grid: {seed: [0, 1]}", ["--model.hiden_channels", "3"], "Is --model.hidden_channels meant"),
+        ("grid: {lr: [0.1, -1]}", [], "sweep.yaml: run lr=-1: lr must be positive"),
+    ],
+)
+def test_an_option_that_the_recipe_refuses_stops_the_sweep_before_it_starts(write, text, flags, message):
+    with pytest.raises(ShardwiseError, match=message):
+        sweeping.sweep(write(text), Path("out"), flags)
+    assert not Path("out").exists()
 
 
 def test_names_are_safe_and_distinct():
@@ -148,15 +163,16 @@ def test_a_dry_run_only_prints_and_needs_no_torch(write):
     file = write("grid: {backend: [zero3]}")
     program = "import sys, shardwise.cli, shardwise.experiments.tune\ntry: shardwise.cli.main()\n"
     program += "finally: assert 'torch' not in sys.modules"
-    command = [sys.executable, "-c", program, "sweep", file, "--output", "my runs", "--dry_run", "--d", "it's; $x"]
+    flag = ["--data.path", "it's; $x"]
+    command = [sys.executable, "-c", program, "sweep", file, "--output", "my runs", "--dry_run", *flag]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert shlex.split(printed)[-4:] == ["--d", "it's; $x", "--output", "my runs/zero3"]
+    assert shlex.split(printed)[-4:] == [*flag, "--output", "my runs/zero3"]
     assert not Path("my runs").exists()
 
 
 def test_a_real_sweep_is_interrupted_resumed_and_compared(write, tmp_path):
     out, runs = tmp_path / "my runs", "{backend: zero1}, {backend: single}, {lr: 0.03, backend: single}"
-    file = write(f"set: {{processes: 2}}\ninclude: [{runs}, {{backend: single, compression: fp16}}]")
+    file = write(f"set: {{processes: 2}}\ninclude: [{runs}, {{backend: single, compression: fp16}}]", *TOY)
     command = [BIN / "shardwise", "sweep", file, "--output", out, "--epochs", 2]
 
     job = Job(*command, cwd=tmp_path, STEP_SECONDS="0.5")
@@ -177,7 +193,7 @@ def test_a_real_sweep_is_interrupted_resumed_and_compared(write, tmp_path):
     assert steps(out / "zero1") == list(range(1, 13))
     assert [path.name for path in out.glob("[!.]*") if path.is_file()] == ["report.html"]
 
-    write(f"set: {{processes: 2}}\ninclude: [{runs}]")
+    write(f"set: {{processes: 2}}\ninclude: [{runs}]", *TOY)
     job = Job(*command, cwd=tmp_path)
     assert job.wait() == 0, job.output
     assert job.output.count("already finished") == 3

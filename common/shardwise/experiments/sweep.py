@@ -3,6 +3,7 @@
 import ast
 import fcntl
 import json
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -11,8 +12,9 @@ from hashlib import sha256
 from pathlib import Path
 
 from shardwise.compare import compare_runs
+from shardwise.config import CHECK_FLAG
 from shardwise.errors import ShardwiseError
-from shardwise.experiments.child import Signals, run_child, say
+from shardwise.experiments.child import Ending, Signals, run_child, say
 from shardwise.experiments.grid import PlannedRun, plan_runs
 from shardwise.experiments.launcher import deepspeed_file, launch_command, pasteable, read_backend
 from shardwise.experiments.options import as_flags, as_text, dotted, read_mapping, user_path
@@ -28,6 +30,7 @@ def sweep(file: Path, output: Path, flags: Sequence[str], dry_run: bool = False)
     runs = plan_runs(file, flags)
     for run in runs:
         _settings(run)  # a file that cannot be read is named before anything starts
+    _check_options(file, runs)
     if dry_run:
         for run in runs:
             say(pasteable(_command(run, output / run.name)))
@@ -41,6 +44,15 @@ def sweep(file: Path, output: Path, flags: Sequence[str], dry_run: bool = False)
         except BlockingIOError:
             raise ShardwiseError(f"Another sweep is using {output}. Wait for it, or give another --output.") from None
         return _run_all(runs, output)
+
+
+def _check_options(file: Path, runs: list[PlannedRun]) -> None:
+    """The recipe judges every run's options in one process, since a launch apiece would take seconds to refuse."""
+    recipe, flags = runs[0].recipe, {f"run {run.name}": as_flags(run.options) for run in runs}
+    check = subprocess.run([sys.executable, recipe, CHECK_FLAG], input=json.dumps(flags).encode(), capture_output=True)
+    if check.returncode:
+        cause = Ending(check.returncode, check.stderr.decode(errors="replace")).cause
+        raise ShardwiseError(f"{file}: {cause or f'{recipe} is not a recipe: it must call shardwise.run_recipe.'}")
 
 
 def _run_all(runs: list[PlannedRun], output: Path) -> int:
