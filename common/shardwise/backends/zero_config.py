@@ -83,10 +83,11 @@ def _locate(file: Path, launcher_file: Path | None) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(path.read_bytes(), object_pairs_hook=dict_raise_error_on_duplicate_keys)
         if not isinstance(config, dict):
             raise ValueError("it must hold one JSON object")
         for key, value in config.items():
@@ -103,9 +104,26 @@ def _check_entry(key: str, value: Any) -> None:
     if key in sections:
         if not isinstance(value, dict):
             raise ValueError(f"{key} must be an object")
+        _check_section(key, value)
+    elif key == "bfloat16":  # DeepSpeed's older name, which the claims on precision would miss
+        raise ValueError("it has bfloat16: call that section bf16")
     elif key in _SHARED_SETTINGS:
         is_count = type(value) is int and value > 0
         if not (value == "auto" or is_count or (key == "gradient_clipping" and type(value) in (int, float))):
             raise ValueError(f'{key} must be a positive number or "auto"')
     elif similar := get_close_matches(key, [*sections, *_SHARED_SETTINGS], cutoff=0.85):
         raise ValueError(f"it has {key}, where {similar[0]} must be meant")
+
+
+def _check_section(name: str, section: dict[str, Any]) -> None:
+    """A switch that is misspelt or in quotes would count as unset, and the run would go without it."""
+    if name == "zero_optimization":  # DeepSpeed checks this one
+        return
+    switch = "stages" if name == "pipeline" else "enabled"
+    if misspelt := get_close_matches(switch, section.keys() - {switch}, cutoff=0.8):
+        raise ValueError(f"it has {name}.{misspelt[0]}, where {switch} must be meant")
+    value = section.get(switch, "auto")
+    if name == "pipeline" and not (value == "auto" or (type(value) is int and value > 0)):
+        raise ValueError('pipeline.stages must be a positive number or "auto"')
+    if name != "pipeline" and not (value == "auto" or isinstance(value, bool)):
+        raise ValueError(f'{name}.enabled must be true, false or "auto"')
