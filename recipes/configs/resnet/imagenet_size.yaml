@@ -1,7 +1,7 @@
 # The classic set-up: ResNet-50 on images resized to 224, at a constant learning rate and without augmentation.
 epochs: 100
 batch_size: 256
-micro_batch_size: 32  # about 3 GiB a rank; raise it where memory allows
+micro_batch_size: 32  # lower it to save memory. BatchNorm sees this many images from each rank
 lr: 1.0e-3
 schedule: constant
 weight_decay: 0.0
