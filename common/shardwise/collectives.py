@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from shardwise.errors import ShardwiseError
+
 T = TypeVar("T")
 
 
@@ -25,8 +27,15 @@ def from_each_rank(value: T) -> list[T]:
 
 
 def on_main_rank(action: Callable[[], T]) -> T:
-    """Run `action` on rank 0 while the others wait, and give all of them its result."""
-    result: list[Any] = [action() if rank() == 0 else None]
-    if ranks() > 1:
-        dist.broadcast_object_list(result)
-    return result[0]
+    """Run `action` on rank 0 while the others wait, and give all of them its result or its refusal."""
+    if ranks() == 1:
+        return action()
+    outcome: list[Any] = [None, None]
+    try:
+        outcome[0] = action() if rank() == 0 else None
+    except ShardwiseError as error:
+        outcome[1] = str(error)
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise ShardwiseError(outcome[1])
+    return outcome[0]

@@ -14,6 +14,7 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
@@ -92,8 +93,8 @@ class SharedMemory:
         return int.from_bytes(message)
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().view(-1).view(torch.uint8).numpy().data
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().view(-1).view(torch.uint8).numpy()
 
 
 @cache

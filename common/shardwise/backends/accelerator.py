@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from shardwise import traffic
 from shardwise.backends import host
 from shardwise.backends.batching import BatchPlan, MicroBatch
-from shardwise.backends.batchnorm import loosen_batchnorm, synchronise_batchnorm
+from shardwise.backends.batchnorm import evaluate_as_rank_0, loosen_batchnorm, synchronise_batchnorm
 from shardwise.backends.blocks import compile_blocks, compile_options, recompute_blocks
 from shardwise.backends.claims import ACCUMULATION, CLIPPING, MICRO_BATCH, MICRO_BATCH_FLAG, PRECISION, STAGES, Claims
 from shardwise.backends.launcher import Launcher, find_launcher
@@ -219,6 +219,8 @@ class Accelerator(accelerate.Accelerator):
         if self.mixed_precision in DTYPES and self.backend.needs_autocast:
             model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         self.backend.after_prepare(*super().prepare(*self.backend.to_prepare()))
+        if not (self.syncs_batchnorm or self.backend.keeps_own_gradients or self.backend.steps_whole_batches):
+            evaluate_as_rank_0(model)  # by now, its buffers are on the device
         if self.sorting:
             self.sorting.attach(self.backend.model)
         return self.backend.model, PreparedOptimizer(optimizer, self._step, self._zero_grad)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
@@ -37,6 +38,20 @@ def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: P
                 "synchronised. Use torch's BatchNorm as a layer inside it, or set sync_batchnorm to false."
             )
         layer.forward = partial(_synchronised, layer, counts, add_up)  # type: ignore[method-assign]
+
+
+def evaluate_as_rank_0(model: nn.Module) -> None:
+    """Evaluate with rank 0's running statistics, which checkpoints hold. DDP does so by itself."""
+    buffers = [buffer for layer in model.modules() if isinstance(layer, _BatchNorm) for buffer in layer.buffers()]
+    may_differ = True
+
+    def agree(module: nn.Module, _: Any) -> None:
+        nonlocal may_differ
+        for buffer in buffers if may_differ and not module.training else ():
+            dist.broadcast(buffer, src=0)
+        may_differ = module.training
+
+    model.register_forward_pre_hook(agree)
 
 
 def loosen_batchnorm(model: nn.Module) -> None:

@@ -11,7 +11,8 @@ import psutil
 import torch
 
 from shardwise.backends.cluster import has_variable
-from shardwise.backends.launcher import Launcher, local_ranks
+from shardwise.backends.launcher import Launcher
+from shardwise.cores import local_ranks, usable_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BLOCK = 64 * 2**20
@@ -24,11 +25,6 @@ def share_cores(launcher: Launcher) -> None:
         return
     # mpirun and srun may have bound this rank to its share already.
     torch.set_num_threads(max(1, min(usable_cores(), usable_cores(launcher.outermost.pid) // local_ranks())))
-
-
-def usable_cores(pid: int = 0) -> int:
-    allowed = len(os.sched_getaffinity(pid)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def tune_allocator() -> None:

@@ -16,6 +16,7 @@ import psutil
 import yaml
 
 from shardwise.backends.cluster import find_cluster_launch, has_variable
+from shardwise.cores import local_ranks
 
 _PROGRAMS = {
     "accelerate": "accelerate",
@@ -92,10 +93,6 @@ def has_ended(process: psutil.Process) -> bool:
 
 def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
-
-
-def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))
 
 
 def several_machines() -> bool:

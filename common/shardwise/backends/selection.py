@@ -10,8 +10,9 @@ from accelerate.utils import parse_flag_from_env
 
 from shardwise.backends.base import Backend
 from shardwise.backends.claims import STAGES, Claims
-from shardwise.backends.launcher import Launcher, local_ranks
+from shardwise.backends.launcher import Launcher
 from shardwise.backends.process_group import check_library, join_ranks
+from shardwise.cores import local_ranks
 from shardwise.errors import ShardwiseError
 from shardwise.scaffold import STARTER
 

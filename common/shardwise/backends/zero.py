@@ -32,6 +32,8 @@ def import_deepspeed(on_cpu: bool) -> None:
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # Otherwise start-up spends minutes compiling a shared-memory op that training never calls.
     deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+    # Every engine imports Muon's kernels, and wrapping them for compilation imports Inductor. Muon is refused.
+    deepspeed.runtime.compiler.compile = lambda: lambda function: function
     if on_cpu:
         # DeepSpeed wants fp16 instructions, but torch has fp16 kernels for every CPU.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True

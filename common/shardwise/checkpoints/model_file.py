@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from shardwise.checkpoints import MODEL_FILE
 from shardwise.checkpoints.store import Checkpoint
+from shardwise.errors import ShardwiseError
 from shardwise.files import replacing
 
 FORMAT = 1
@@ -46,9 +47,12 @@ def read_description(path: Path) -> dict[str, Any]:
     """What `export_model` stored beside the weights; nothing if the file is absent, broken or not ours."""
     try:
         with safe_open(path, "pt") as file:
-            return json.loads((file.metadata() or {}).get("shardwise", "{}"))
+            description = json.loads((file.metadata() or {}).get("shardwise", "{}"))
     except (FileNotFoundError, SafetensorError):
         return {}
+    if description.get("format", FORMAT) > FORMAT:
+        raise ShardwiseError(f"{path} has format {description['format']}, which needs a newer Shardwise.")
+    return description
 
 
 def load_model(run: Path | str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

@@ -1,10 +1,11 @@
 """What this machine has for `tune`, and the watch on a trial's memory."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from shardwise.cores import usable_cores
 
 LIST_GPUS = """
 import torch
@@ -19,8 +20,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def cpu_ranks() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed, _MOST_CPU_RANKS)
+    return min(usable_cores(), _MOST_CPU_RANKS)
 
 
 def free_host_memory() -> int:

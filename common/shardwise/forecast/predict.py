@@ -11,13 +11,13 @@ from shardwise.checkpoints.model_file import load_model
 from shardwise.data.era5 import Record, open_record
 from shardwise.data.weather import WeatherTask
 from shardwise.data.weather.encoder import Encoder
-from shardwise.data.weather.times import format_time, parse_time
 from shardwise.errors import ShardwiseError
 from shardwise.forecast.start import default_start, start_index
 from shardwise.forecast.writer import check_output, write_forecast
 from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
 from shardwise.models.layers import LayerStack
 from shardwise.predict.common import start_device
+from shardwise.times import format_time, parse_time
 
 
 def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | None = None) -> str:

@@ -4,8 +4,8 @@ import numpy as np
 
 from shardwise.data.era5 import Record, handles
 from shardwise.data.era5.sources import find_sources
-from shardwise.data.weather.times import format_time
 from shardwise.errors import ShardwiseError
+from shardwise.times import format_time
 
 
 def default_start(source: str, record: Record) -> np.datetime64:

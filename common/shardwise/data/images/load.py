@@ -1,12 +1,12 @@
 """From the options to the training, validation and test images."""
 
-import os
 from dataclasses import dataclass
 from typing import Literal
 
 import xxhash
 from torch.utils.data import TensorDataset
 
+from shardwise.cores import local_ranks, usable_cores
 from shardwise.data.images.download import download
 from shardwise.data.images.format import ImageFormat
 from shardwise.data.images.generate import generate
@@ -72,5 +72,4 @@ def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format:
 
 
 def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), MOST_DEFAULT_WORKERS))
+    return max(1, min(usable_cores() // local_ranks(), MOST_DEFAULT_WORKERS))

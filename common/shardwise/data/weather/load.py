@@ -13,9 +13,9 @@ from shardwise.data.weather.forcings import FORCINGS
 from shardwise.data.weather.samples import Samples, latest_inputs, split_times
 from shardwise.data.weather.statistics import training_statistics
 from shardwise.data.weather.task import WeatherTask
-from shardwise.data.weather.times import format_time
 from shardwise.errors import ShardwiseError
 from shardwise.options.weather import WeatherConfig
+from shardwise.times import format_time
 
 
 class WeatherData:

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shardwise.data.weather.encoder import Encoder
-from shardwise.data.weather.times import format_time, parse_time
 from shardwise.errors import ShardwiseError
 from shardwise.options.weather import WeatherConfig
+from shardwise.times import format_time, parse_time
 
 
 class Samples(Dataset[tuple[Tensor, Tensor, Tensor]]):
