@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/accelerate launch --config_file fsdp.yaml recipes/tfno.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

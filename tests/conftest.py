@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 import torch
 
+gc.set_threshold(50_000)  # a full collection walks all that torch and its like have imported
 torch.set_num_threads(1)  # files run side by side, and threads that wait for a busy core are slow
 
 

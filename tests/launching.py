@@ -2,19 +2,25 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
+sys.path.append(str(ROOT / "tests/scripts"))
+import several  # noqa: E402
+
+SEVERAL = several.__file__
 TFNO = [ROOT / "recipes/tfno.py", "--config", ROOT / "recipes/configs/tfno/tiny.yaml"]
 GRAPHCAST = [ROOT / "recipes/graphcast.py", "--config", ROOT / "recipes/configs/graphcast/tiny.yaml"]
 LSTM = [ROOT / "recipes/lstm.py", "--config", ROOT / "recipes/configs/lstm/tiny.yaml"]
@@ -46,12 +52,33 @@ def launcher(name, ranks=2, *flags):
         return [BIN / "deepspeed", "--num_gpus", ranks, "--master_port", port, *flags]
     config = ROOT / f"accelerate_configs/{name}.yaml" if name in (*BACKENDS, "pipeline") else name
     count = [] if name == "single" else ["--num_processes", ranks]
-    return [BIN / "accelerate", "launch", "--config_file", config, *count, "--main_process_port", port, *flags]
+    # The same as `accelerate launch`, without the imports of its other commands.
+    return [BIN / "accelerate-launch", "--config_file", config, *count, "--main_process_port", port, *flags]
 
 
 def as_json(commands):
     """The argument of scripts/several.py."""
     return json.dumps([list(map(str, command)) for command in commands])
+
+
+@contextmanager
+def as_a_rank(**environment):
+    """Lends the test's own process to a recipe, and leaves it as it was."""
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)}
+    try:
+        with patch.dict(os.environ, ACCELERATE_USE_CPU="true", **environment), patch("torch.set_num_threads"):
+            yield
+    finally:
+        several.forget_accelerator()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def run_here(*commands, pictures=False, **environment):
+    """One process needs no launch."""
+    with as_a_rank(**environment):
+        for command in commands:
+            several.run(*command, pictures=pictures)
 
 
 class Job:
@@ -60,6 +87,7 @@ class Job:
         self._mark = f"{os.getpid()}-{time.time_ns()}"
         hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
         settings = os.environ | {"OMP_NUM_THREADS": "1", "TEST_JOB": self._mark} | hidden | environment
+        settings["PYTHONPATH"] = os.pathsep.join(filter(None, [settings.get("PYTHONPATH"), str(ROOT / "tests/site")]))
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,

@@ -59,8 +59,7 @@ def launchers(nodes, backend, ranks_each=1):
     return [
         node.command(
             *(
-                Path(sys.executable).with_name("accelerate"),
-                "launch",
+                Path(sys.executable).with_name("accelerate-launch"),
                 "--config_file",
                 ROOT / f"cluster/{backend}.yaml",
             ),

@@ -24,10 +24,12 @@ from launching import (
     launcher,
     losses,
     rows,
+    run_here,
     steps,
     succeed,
     summary,
 )
+from shardwise.checkpoints.model_file import load_model
 from shardwise.checkpoints.store import Checkpoint
 
 sys.path.append(str(ROOT / "tests/scripts"))
@@ -53,11 +55,17 @@ RECIPES = {
         *("--data.generated_steps", 17),
     ],
 }
+ROLLOUT = [
+    *RECIPES["graphcast"],
+    *("--rollout_steps", 3, "--activation_checkpointing=true", "--data.generated_steps", 31, "--data.workers", 1),
+]
+ROLLING_OUT = ["single", "ddp", "fsdp", "zero3"]
+UNSYNCHRONISED = ["ddp", "zero1", "fsdp_offload"]
 
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folders = {}
+    folders, legs = {}, []
 
     def launch(backend):
         if backend not in folders:
@@ -70,6 +78,13 @@ def launched(tmp_path_factory):
                 commands.append([*LSTM, "--sorter", "CD-GraB", "--output", folder / "refused-cd-grab"])
             if backend != "ddp":
                 commands.append([*MNIST, "--compression", "fp16", "--output", folder / "refused-compression"])
+            if backend in ROLLING_OUT:
+                weights = (folder if backend == "single" else launch("single")) / "graphcast"
+                commands.append([*ROLLOUT, "--init_from", weights, "--output", folder / "rollout"])
+            if backend in UNSYNCHRONISED:
+                commands.append([*RECIPES["resnet"], "--sync_batchnorm=false", "--output", folder / "unsynchronised"])
+            legs.append(backend)
+            commands.append([*AWKWARD_TFNO, "--stop_at_step", 2 * len(legs), "--output", folder.parent / "relay"])
             succeed(*launcher(backend), contract.__file__, folder, as_json(commands))
             folders[backend] = folder
         assert folders[backend], "the launch failed"
@@ -174,6 +189,31 @@ def test_a_recipe_equals_one_process(launched, backend, name):
     assert (result["bytes_sent_per_step"] is None) == backend.startswith("zero")
 
 
+def test_one_run_through_every_backend(launched):
+    """Each launch took it two steps further."""
+    *_, last = map(launched, BACKENDS)
+    run, one = last.parent / "relay", launched("single") / "tfno"
+    assert (steps(run), summary(run)["status"]) == (list(range(1, 16)), "finished")
+    assert losses(run) == pytest.approx(losses(one), rel=1e-4)
+    assert column(run, "lr") == column(one, "lr")
+    assert column(run, "val/l2_16") == pytest.approx(column(one, "val/l2_16"), rel=1e-4)
+    assert summary(run)["metrics"] == pytest.approx(summary(one)["metrics"], rel=1e-4)
+
+
+@pytest.mark.parametrize("backend", ROLLING_OUT[1:])
+def test_rollout_fine_tuning_equals_one_process_and_keeps_the_statistics(launched, backend):
+    run, one = launched(backend) / "rollout", launched("single") / "rollout"
+    assert losses(run) == pytest.approx(losses(one), rel=1e-4)
+    assert summary(run)["metrics"] == pytest.approx(summary(one)["metrics"], rel=1e-4)
+    assert load_model(run)[1]["task"] == load_model(launched("single") / "graphcast")[1]["task"]
+
+
+@pytest.mark.parametrize("backend", UNSYNCHRONISED[1:])
+def test_unsynchronised_batchnorm_is_evaluated_as_under_ddp(launched, backend):
+    run, ddp = (launched(name) / "unsynchronised" for name in (backend, "ddp"))
+    assert column(run, "val/loss") == pytest.approx(column(ddp, "val/loss"), rel=5e-6)
+
+
 @pytest.mark.parametrize("backend", BACKENDS[2:])
 def test_sharded_backends_refuse_what_needs_a_rank_s_own_gradient(launched, backend):
     assert f"own gradient, and {backend} " in (launched(backend) / "refused-cd-grab.txt").read_text()
@@ -239,8 +279,7 @@ def test_a_bf16_checkpoint_holds_float32_masters(folder):
 
 def test_a_bf16_run_on_zero3_goes_on_in_float32_on_a_laptop(launched, tmp_path):
     run = launched("zero3") / "handed-over"
-    succeed(sys.executable, *TOY, "--optimizer", "sgd", "--output", tmp_path)
-    succeed(sys.executable, *TOY, "--optimizer", "sgd", "--output", run)
+    run_here(*([*TOY, "--optimizer", "sgd", "--output", folder] for folder in (tmp_path, run)))
     assert steps(run) == list(range(1, 19))
     assert losses(run) == pytest.approx(losses(tmp_path), rel=0.05)
 

@@ -1,7 +1,5 @@
 """Every recipe with tiny.yaml on a user's small and untidy files, alone and on three ranks."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,7 @@ from launching import (
     LSTM,
     MNIST,
     RESNET,
-    ROOT,
+    SEVERAL,
     TFNO,
     TOY,
     as_json,
@@ -22,12 +20,12 @@ from launching import (
     launcher,
     losses,
     rows,
+    run_here,
     succeed,
     summary,
 )
 from shardwise.data.era5 import simulate_atmosphere
 
-SEVERAL = ROOT / "tests/scripts/several.py"
 SPLITS = {"train": 17, "val": 1, "test": 11}  # the last training batch has one sample
 SPLIT_TIMES = ["--data.validation_start", "2000-01-05T18:00", "--data.test_start", "2000-01-06T00:00"]
 # Options, and the name of the data.
@@ -92,10 +90,14 @@ def home(tmp_path_factory):
     return home
 
 
-def launch(start, home, folder, runs):
+def launch(ranks, home, folder, runs):
     """With a cache that is empty."""
     commands = [[*command, "--output", f"~/{folder}/{name}"] for name, command in runs]
-    succeed(*start, SEVERAL, as_json(commands), HOME=str(home), SHARDWISE_CACHE=f"~/{folder}/cache")
+    environment = {"HOME": str(home), "SHARDWISE_CACHE": f"~/{folder}/cache"}
+    if ranks == 1:
+        run_here(*commands, **environment)
+    else:
+        succeed(*launcher("torchrun", ranks), SEVERAL, as_json(commands), **environment)
     return home / folder
 
 
@@ -112,7 +114,7 @@ def alone(home):
         ("refused-small", [*own("resnet"), "--model.weights", small]),
         ("refused-classes", [*RESNET, "--init_from", small]),
     ]
-    return launch([sys.executable], home, "one rank", runs)
+    return launch(1, home, "one rank", runs)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +125,7 @@ def three(home):
     for name, command in with_dropout.items():
         runs += [(f"{name}-unbroken", command)]
         runs += [(f"{name}-resumed", [*command, "--stop_at_step", stop]) for stop in (4, 99)]
-    return launch(launcher("torchrun", 3), home, "three ranks", runs)
+    return launch(3, home, "three ranks", runs)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -1,7 +1,5 @@
 """Gradient compression: PowerSGD's arithmetic, and every mode on real ranks."""
 
-import sys
-
 import pytest
 import torch
 
@@ -9,21 +7,19 @@ from launching import (
     GRAPHCAST,
     MNIST,
     RESNET,
-    ROOT,
+    SEVERAL,
     TOY,
     as_json,
     assert_same_model,
     launcher,
     losses,
+    run_here,
     steps,
     succeed,
     summary,
 )
 from shardwise.backends.powersgd import PowerSGD
 from shardwise.backends.reducing import COMPRESSIONS
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import several
 
 # The full-sized network, whose 4.8 MB of gradients fill more than one of DDP's buckets.
 FULL = [*MNIST, "--model.channels=[32,64]", "--model.hidden", 128, "--epochs", 2, "--batch_size", 24]
@@ -76,7 +72,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compression")
 
     def launch(start, runs):
-        succeed(*start, several.__file__, as_json([*command, "--output", folder / name] for name, command in runs))
+        succeed(*start, SEVERAL, as_json([*command, "--output", folder / name] for name, command in runs))
 
     runs = [(name, [*FULL, "--compression", name]) for name in COMPRESSIONS]
     for name in LOW_RANK:
@@ -88,7 +84,7 @@ def folder(tmp_path_factory):
     runs += [(name, [*POWERSGD, "--stop_at_step", 8]) for name in ("to-three", "to-one")]
     runs += [
         ("from-the-start", [*TOY, "--compression", "powersgd", "--powersgd_start_step", 1, "--width", 70]),
-        ("scaled", [*MNIST, "--compression", "powersgd", "--mixed_precision", "fp16"]),
+        ("scaled", [*MNIST, "--compression", "powersgd", "--mixed_precision", "fp16", "--lr", 0.03]),
         ("unscaled", [*MNIST, "--compression", "powersgd"]),
         ("resnet", [*RESNET, "--compression", "powersgd", "--sorter", "D-RR"]),
         ("graphcast", [*GRAPHCAST, "--compression", "fp16", "--stop_at_step", 3]),
@@ -97,7 +93,7 @@ def folder(tmp_path_factory):
     ]
     launch(launcher("torchrun", 2), runs)
     launch(launcher("torchrun", 3), [("three", [*POWERSGD, "--communication", "gloo"]), ("to-three", POWERSGD)])
-    launch([sys.executable], [("to-one", FULL)])
+    run_here([*FULL, "--output", folder / "to-one"])
     return folder
 
 
@@ -153,6 +149,6 @@ def test_refusals(folder):
 @pytest.mark.gpu
 def test_every_mode_on_gpus(folder, tmp_path):
     commands = [[*FULL, "--compression", name, "--output", tmp_path / name] for name in COMPRESSIONS]
-    succeed(*launcher("torchrun", torch.cuda.device_count()), several.__file__, as_json(commands), gpu=True)
+    succeed(*launcher("torchrun", torch.cuda.device_count()), SEVERAL, as_json(commands), gpu=True)
     for name in COMPRESSIONS:
         assert losses(tmp_path / name) == pytest.approx(losses(folder / name), rel=0.05)

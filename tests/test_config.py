@@ -12,10 +12,10 @@ from launching import ROOT, TFNO, TOY, fail, launcher, succeed, summary
 from shardwise import ShardwiseError
 from shardwise.backends.batching import BatchPlan
 from shardwise.backends.claims import BATCH, CLIPPING, MICRO_BATCH, PRECISION, Claims
-from shardwise.backends.host import usable_cores
 from shardwise.backends.launcher import Launcher
 from shardwise.backends.zero_config import read_deepspeed_config
 from shardwise.config import parse_config
+from shardwise.cores import usable_cores
 
 sys.path.append(str(ROOT / "recipes"))
 from tfno import Config

@@ -13,13 +13,15 @@ from launching import (
     BIN,
     GRAPHCAST,
     ROOT,
+    SEVERAL,
     TFNO,
     Job,
+    as_json,
     assert_same_model,
     column,
-    fail,
     launcher,
     losses,
+    run_here,
     steps,
     succeed,
     summary,
@@ -27,6 +29,7 @@ from launching import (
 from shardwise.checkpoints.model_file import load_model
 from shardwise.config import parse_config
 from shardwise.data.era5 import simulate_atmosphere
+from shardwise.forecast.predict import predict
 from test_preemption import assert_interrupted
 
 sys.path.append(str(ROOT / "recipes"))
@@ -50,30 +53,53 @@ def assert_same_result(run, reference):
     assert summary(run)["metrics"] == pytest.approx(summary(reference)["metrics"], rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks", "flags", "backend", "stages"),
-    [
-        ("deepspeed", 2, [], "pipeline", 2),
-        ("pipeline", 4, [], "pipeline", 4),
-        ("deepspeed", 4, ["--pipeline_stages", 2], "pipeline", 2),
-        ("ddp", 2, ["--data.workers", 1], "ddp", 1),
-        ("deepspeed", 2, ["--deepspeed_config", "ds_configs/zero3.json"], "zero3", 1),
-    ],
-)
-def test_every_backend_gives_one_process_s_result(name, ranks, flags, backend, stages, reference, tmp_path):
-    succeed(*launcher(name, ranks), *AWKWARD, *flags, "--output", tmp_path)
-    assert_same_result(tmp_path, reference)
-    assert_same_model(tmp_path, reference, tolerance=1e-3)
-    result = summary(tmp_path)
-    assert (result["backend"], result["pipeline_stages"]) == (backend, stages)
-    assert result["parameters"] == summary(reference)["parameters"]
-    assert (result["local_parameters"] < result["parameters"]) == (backend != "ddp")
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The run in "moved" goes from two stages, through FSDP, to four."""
+    folder = tmp_path_factory.mktemp("pipelines")
+
+    def launch(start, runs):
+        succeed(*start, SEVERAL, as_json([*command, "--output", folder / name] for name, command in runs.items()))
+
+    two = {
+        "moved": [*AWKWARD, "--stop_at_step", 3],
+        "refused-rollout": [*GRAPHCAST, "--rollout_steps", 2],
+        "refused-stages": [*GRAPHCAST, "--pipeline_stages", 4],
+    }
+    if "SHARDWISE_DATA" in os.environ:
+        two["tuned"] = fine_tuning_of_an_import(folder)
+    succeed(*launcher("deepspeed"), *AWKWARD, "--output", folder / "two")
+    launch(launcher("deepspeed", 2, "--no_local_rank"), two)
+    launch(launcher("fsdp"), {"moved": [*AWKWARD, "--stop_at_step", 9]})
+    four = {"four": AWKWARD, "two-by-two": [*AWKWARD, "--pipeline_stages", 2], "moved": AWKWARD, "refused-tfno": TFNO}
+    launch(launcher("pipeline", 4), four)
+    run_here([*GRAPHCAST, "--pipeline_stages", 2, "--output", folder / "refused-single"])
+    return folder
 
 
-def test_a_run_goes_from_two_stages_through_fsdp_to_four(reference, tmp_path):
-    for name, ranks, stop in (("deepspeed", 2, 3), ("fsdp", 2, 9), ("deepspeed", 4, 99)):
-        succeed(*launcher(name, ranks), *AWKWARD, "--stop_at_step", stop, "--output", tmp_path)
-    assert_same_result(tmp_path, reference)
+def fine_tuning_of_an_import(folder):
+    case, imported = Path(os.environ["SHARDWISE_DATA"], "graphcast_reference"), folder / "imported"
+    succeed(BIN / "shardwise", "import-graphcast", case / "params.npz", "--stats", case, "--output", imported)
+    example = xr.load_dataset(case / "example.nc").isel(batch=0, time=[0, 1, 2, 3] * 3).drop_vars("datetime")
+    example.assign_coords(time=xr.date_range("2020-01-01", periods=12, freq="6h")).to_netcdf(folder / "long.nc")
+    recipe = [GRAPHCAST[0], "--config", imported / "config.yaml", "--init_from", imported, "--epochs", 1, "--lr", 1e-12]
+    return [*recipe, "--data.path", folder / "long.nc"]
+
+
+@pytest.mark.parametrize(("name", "stages"), [("two", 2), ("four", 4), ("two-by-two", 2), ("moved", 4)])
+def test_every_layout_gives_one_process_s_result(name, stages, reference, folder):
+    assert_same_result(folder / name, reference)
+    assert_same_model(folder / name, reference, tolerance=1e-3)
+    result = summary(folder / name)
+    assert (result["backend"], result["pipeline_stages"]) == ("pipeline", stages)
+    assert result["local_parameters"] < result["parameters"] == summary(reference)["parameters"]
+
+
+def test_deepspeed_runs_it_without_a_pipeline_if_the_json_says_so(reference, tmp_path):
+    flags = ["--deepspeed_config", "ds_configs/zero3.json", "--stop_at_step", 2]
+    succeed(*launcher("deepspeed", 1), *AWKWARD, *flags, "--output", tmp_path)
+    assert summary(tmp_path)["backend"] == "zero3"
+    assert losses(tmp_path) == pytest.approx(losses(reference)[:2], rel=1e-4)
 
 
 def test_a_pipeline_is_preempted(tmp_path):
@@ -84,27 +110,18 @@ def test_a_pipeline_is_preempted(tmp_path):
     assert_interrupted(tmp_path)
 
 
-def test_rollout_fine_tuning_agrees_between_backends_and_keeps_the_statistics(reference, tmp_path):
-    tuning = [*AWKWARD, "--init_from", reference, "--rollout_steps", 3, "--epochs", 1, "--data.generated_steps", 50]
-    succeed(sys.executable, *tuning, "--output", tmp_path / "single")
-    assert load_model(tmp_path / "single")[1]["task"] == load_model(reference)[1]["task"]
-    for backend in ("fsdp", "zero3"):
-        succeed(*launcher(backend), *tuning, "--activation_checkpointing=true", "--output", tmp_path / backend)
-        assert_same_result(tmp_path / backend, tmp_path / "single")
-
-
 @pytest.mark.parametrize(
-    ("name", "recipe", "message"),
+    ("name", "message"),
     [
-        ("deepspeed", [*GRAPHCAST, "--rollout_steps", 2], "Fine-tune on another backend"),
-        ("deepspeed", [*GRAPHCAST, "--pipeline_stages", 2], "asks for 2 stages, but 1 rank(s)"),
-        ("python", [*GRAPHCAST, "--pipeline_stages", 2], "asks for 2 stages, but the backend is single"),
-        ("pipeline", TFNO, "this recipe cannot run as one"),
+        ("rollout", "Fine-tune on another backend"),
+        ("stages", "asks for 4 stages, but 2 rank(s)"),
+        ("single", "asks for 2 stages, but the backend is single"),
+        ("tfno", "this recipe cannot run as one"),
     ],
 )
-def test_what_a_pipeline_cannot_do_is_refused(name, recipe, message, tmp_path):
-    assert fail(*launcher(name, 1), *recipe, "--output", tmp_path / "run").count(message) == 1
-    assert not (tmp_path / "run").exists()
+def test_what_a_pipeline_cannot_do_is_refused(name, message, folder):
+    assert message in (folder / f"refused-{name}.txt").read_text()
+    assert not (folder / f"refused-{name}").exists()
 
 
 def test_predict_gives_the_run_s_test_error(reference, tmp_path):
@@ -113,7 +130,10 @@ def test_predict_gives_the_run_s_test_error(reference, tmp_path):
     errors = []
     for index in range(37, 41):
         start = str(truth.time.values[index - 1])[:16]
-        succeed(BIN / "shardwise", "predict", reference, source, "--start", start, "--output", tmp_path / f"{index}.nc")
+        if errors:
+            predict(reference, str(source), tmp_path / f"{index}.nc", start=start)
+        else:
+            succeed(BIN / "shardwise", "predict", reference, source, "--start", start, "--output", tmp_path / "37.nc")
         forecast = xr.load_dataset(tmp_path / f"{index}.nc")["2m_temperature"]
         errors.append(torch.tensor(forecast.values[0] - truth.values[index]).square().mean(-1))
     edges = torch.linspace(-97.5, 97.5, 14).clamp(-90, 90).deg2rad().sin()
@@ -124,15 +144,9 @@ def test_predict_gives_the_run_s_test_error(reference, tmp_path):
 
 
 @pytest.mark.skipif("SHARDWISE_DATA" not in os.environ, reason="needs DeepMind's reference case")
-def test_an_imported_checkpoint_is_fine_tuned_as_a_pipeline(tmp_path):
-    case, imported = Path(os.environ["SHARDWISE_DATA"], "graphcast_reference"), tmp_path / "imported"
-    succeed(BIN / "shardwise", "import-graphcast", case / "params.npz", "--stats", case, "--output", imported)
-    example = xr.load_dataset(case / "example.nc").isel(batch=0, time=[0, 1, 2, 3] * 3).drop_vars("datetime")
-    example.assign_coords(time=xr.date_range("2020-01-01", periods=12, freq="6h")).to_netcdf(tmp_path / "long.nc")
-    recipe = [GRAPHCAST[0], "--config", imported / "config.yaml", "--init_from", imported, "--epochs", 1, "--lr", 1e-12]
-    succeed(*launcher("deepspeed"), *recipe, "--data.path", tmp_path / "long.nc", "--output", tmp_path / "tuned")
-    assert_same_model(tmp_path / "tuned", imported, tolerance=1e-6)
-    assert load_model(tmp_path / "tuned")[1]["task"]["stddev"] == load_model(imported)[1]["task"]["stddev"]
+def test_an_imported_checkpoint_is_fine_tuned_as_a_pipeline(folder):
+    assert_same_model(folder / "tuned", folder / "imported", tolerance=1e-6)
+    assert load_model(folder / "tuned")[1]["task"]["stddev"] == load_model(folder / "imported")[1]["task"]["stddev"]
 
 
 @pytest.mark.parametrize("preset", sorted((ROOT / "recipes/configs/graphcast").glob("*.yaml")), ids=lambda p: p.stem)

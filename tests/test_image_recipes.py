@@ -2,18 +2,14 @@
 
 import csv
 import os
-import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from launching import BIN, MNIST, RESNET, ROOT, as_json, column, losses, succeed, summary
+from launching import BIN, MNIST, RESNET, ROOT, column, losses, run_here, succeed, summary
 from shardwise.data.images import ImageConfig, ImageFormat, load_images
 from shardwise.predict.images import predict
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import several
 
 FEW = ["--epochs", 1, "--batch_size", 4, "--data.generated_train_samples", 8, "--data.generated_test_samples", 4]
 OTHER = [ROOT / "recipes/resnet.py", *FEW, "--lr", 1e-3, "--activation_checkpointing", "true", "--model.name"]
@@ -24,7 +20,6 @@ TARGET = [*RESNET, "--target_loss", 100, "--lr_batch_size", 8, "--schedule", "co
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     runs = [
-        ("mnist", [*MNIST, "--epochs", 12]),
         ("resnet", RESNET),
         ("target", TARGET),
         ("target", [*TARGET, "--epochs", 4]),
@@ -35,7 +30,8 @@ def folder(tmp_path_factory):
     ]
     if data := os.environ.get("SHARDWISE_DATA"):
         runs.append(("real", [*RESNET, "--epochs", 1, "--lr", 0.2, "--data.path", Path(data, "cifar10_subset")]))
-    succeed(sys.executable, several.__file__, as_json([*command, "--output", folder / name] for name, command in runs))
+    run_here([*MNIST, "--epochs", 12, "--lr", 0.03, "--output", folder / "mnist"], pictures=True)
+    run_here(*([*command, "--output", folder / name] for name, command in runs))
     return folder
 
 

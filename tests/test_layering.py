@@ -12,7 +12,6 @@ MAY_IMPORT = {package: re.findall(r"`([\w.]+)`", names) for package, names in RO
 PACKAGES = {path.parent.name for path in LIBRARY.glob("*/__init__.py")}
 ON_TOP = ("__init__.py", "cli.py")
 BACKEND_LIBRARIES = ("deepspeed", "torch.distributed.fsdp", "torch.distributed.tensor")
-EXCEPTION = ("options/weather.py", "shardwise.data.weather.times.parse_time")
 
 
 def imports(path, package):
@@ -46,7 +45,7 @@ def test_the_library_imports_only_what_the_table_allows():
     shared = [path.stem for path in LIBRARY.glob("*.py") if path.name not in ON_TOP]
     strays = []
     for file, name in library_imports():
-        if str(file) in ON_TOP or (str(file), name) == EXCEPTION:
+        if str(file) in ON_TOP:
             continue
         home = file.parts[0]
         allowed = [f"shardwise.{part}" for part in (home, *MAY_IMPORT.get(home, ()), *shared)]

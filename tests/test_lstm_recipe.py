@@ -2,19 +2,15 @@
 
 import json
 import math
-import sys
 
 import pytest
 import torch
 from torch import nn
 
-from launching import BIN, LSTM, ROOT, as_json, column, fail, losses, succeed, summary
+from launching import BIN, LSTM, column, fail, losses, run_here, succeed, summary
 from shardwise.checkpoints.model_file import load_model
 from shardwise.data.text import TextConfig, load_text
 from shardwise.models.lstm import LanguageModel, LSTMConfig
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import several
 
 STREAMS, WINDOW = 3, 5
 
@@ -42,7 +38,7 @@ def folder(tmp_path_factory):
     commands.append([*own, "--data.path", write_text(folder / "other", "old dog"), "--output", commands[-1][-1]])
     tuning = ["--data.path", folder / "other", "--init_from", folder / "own", "--epochs", 1]
     commands.append([*own, *tuning, "--output", folder / "tuned"])
-    succeed(sys.executable, several.__file__, as_json(commands))
+    run_here(*commands)
     return folder
 
 

@@ -21,6 +21,7 @@ from launching import (
     column,
     launcher,
     losses,
+    run_here,
     steps,
     succeed,
     summary,
@@ -200,7 +201,7 @@ def folder(tmp_path_factory):
         for name, stop in (("unbroken", 99), ("resumed", 9), ("resumed", 99)) if ranks == 2 else ():
             commands.append([*GRAB, "--model.dropout", 0.2, "--stop_at_step", stop, "--output", folder / name])
         if ranks == 1:
-            succeed(sys.executable, several.__file__, as_json(commands))
+            run_here(*commands)
         else:
             succeed(*launcher("torchrun", ranks), plain_sorting.__file__, folder, as_json(commands))
     return folder

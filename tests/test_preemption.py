@@ -1,11 +1,24 @@
-"""Signals, time limits, and ranks that fail."""
+"""Signals, time limits, and ranks that fail. test_graphcast_recipe.py signals the deepspeed launcher."""
 
 import signal
 import sys
 
 import pytest
 
-from launching import TOY, Job, assert_same_model, checkpoints, fail, launcher, losses, rows, steps, succeed, summary
+from launching import (
+    TOY,
+    Job,
+    assert_same_model,
+    checkpoints,
+    fail,
+    launcher,
+    losses,
+    rows,
+    run_here,
+    steps,
+    succeed,
+    summary,
+)
 
 LONG = [*TOY, "--epochs", 200]
 
@@ -13,7 +26,7 @@ LONG = [*TOY, "--epochs", 200]
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken")
-    succeed(sys.executable, *TOY, "--output", run)
+    run_here([*TOY, "--output", run])
     return run
 
 
@@ -30,7 +43,6 @@ def assert_interrupted(run):
         ("fsdp", "launcher", signal.SIGTERM),
         ("single", "launcher", signal.SIGUSR1),
         ("zero3", "worker", signal.SIGUSR1),
-        ("deepspeed", "launcher", signal.SIGTERM),
         ("deepspeed", "everyone", signal.SIGINT),
         ("torchrun", "launcher", signal.SIGKILL),
         ("torchrun", "everyone", signal.SIGTERM),
@@ -79,7 +91,7 @@ def test_torchrun_restarts_after_a_killed_rank_and_finds_its_folder(unbroken, tm
     [
         ("fsdp", "raise 8 1", "KeyError: 'the toy broke'"),
         ("deepspeed", "raise_and_block 8 1", "KeyError: 'the toy broke'"),
-        ("deepspeed", "corrupt 3", "ValueError: sample 3 is corrupt"),
+        ("torchrun", "corrupt 3", "ValueError: sample 3 is corrupt"),
         ("ddp", "nan 8 1", "diverged at step 8: the loss is NaN"),
         ("zero3", "nan 8 0", "diverged at step 8"),
         ("single", "nan_gradient 12 0", "diverged at step 12"),

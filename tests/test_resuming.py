@@ -2,30 +2,25 @@
 
 import json
 import shutil
-import signal
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from launching import ROOT, assert_same_model, checkpoints, column, contents, losses, rows, steps, summary
+from launching import ROOT, as_a_rank, assert_same_model, checkpoints, column, contents, losses, rows, steps, summary
 from shardwise import ShardwiseError
+from shardwise.checkpoints.model_file import load_model
 from shardwise.checkpoints.store import Checkpoint
 
 sys.path.append(str(ROOT / "tests/scripts"))
 from contract import toy_run
-from several import forget_accelerator
 
 
 @pytest.fixture(autouse=True)
-def leave_the_process_as_it_was(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)}
-    yield
-    forget_accelerator()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+def in_this_process():
+    with as_a_rank():
+        yield
 
 
 @pytest.fixture
@@ -176,6 +171,12 @@ def test_a_newer_format_is_refused(run):
     (run / "run.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(ShardwiseError, match="needs a newer Shardwise"):
         toy_run(run)
+
+
+def test_a_newer_model_file_is_refused(unbroken, tmp_path):
+    save_file(load_file(unbroken / "model.safetensors"), tmp_path / "model.safetensors", {"shardwise": '{"format": 2}'})
+    with pytest.raises(ShardwiseError, match="needs a newer Shardwise"):
+        load_model(tmp_path)
 
 
 def test_log_every_thins_the_rows(run, unbroken):

@@ -2,15 +2,11 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
-from launching import ROOT, as_json, launcher, losses, steps, succeed, summary
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import several
+from launching import ROOT, SEVERAL, as_json, launcher, losses, steps, succeed, summary
 
 STORED = sorted(path for path in (Path(__file__).parent / "stored").iterdir() if path.is_dir())
 
@@ -26,7 +22,7 @@ def resumed(tmp_path_factory):
     commands = [resume(shutil.copytree(stored, folder / stored.name)) for stored in STORED]
     before_sorters = shutil.copytree(Path(__file__).parent / "stored/format1-tfno", folder / "refused")
     commands.append(resume(before_sorters, "--sorter", "D-RR"))
-    return folder, succeed(*launcher("torchrun"), several.__file__, as_json(commands))
+    return folder, succeed(*launcher("torchrun"), SEVERAL, as_json(commands))
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)

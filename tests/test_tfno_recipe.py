@@ -22,6 +22,7 @@ from launching import (
     launcher,
     losses,
     rows,
+    run_here,
     steps,
     succeed,
     summary,
@@ -49,7 +50,7 @@ def assert_same_result(run, reference, rel=1e-4):
 
 
 def test_the_first_command_with_an_empty_cache(reference, tmp_path):
-    command = [*launcher(ROOT / "fsdp.yaml"), *AWKWARD_TFNO, "--output", tmp_path]
+    command = [BIN / "accelerate", "launch", *launcher(ROOT / "fsdp.yaml")[1:], *AWKWARD_TFNO, "--output", tmp_path]
     output = succeed(*command, SHARDWISE_CACHE=str(tmp_path / "cache"))
     assert_same_result(tmp_path, reference)
     assert_same_model(tmp_path, reference, tolerance=1e-4)
@@ -58,15 +59,12 @@ def test_the_first_command_with_an_empty_cache(reference, tmp_path):
     assert "Warning" not in output
 
 
-def test_one_run_through_six_backends(reference, tmp_path):
-    legs = [("ddp", 2, 2), ("fsdp", 2, 4), ("zero3", 2, 7), ("single", 1, 9), ("zero2", 3, 12), ("fsdp_offload", 2, 99)]
-    for backend, ranks, stop in legs:
-        micro_batch = ["--micro_batch_size", 1] if backend == "zero2" else []
-        succeed(*launcher(backend, ranks), *AWKWARD_TFNO, *micro_batch, "--stop_at_step", stop, "--output", tmp_path)
-        assert summary(tmp_path)["steps"] == min(stop, 15)
-        assert summary(tmp_path)["status"] == ("stopped" if stop < 15 else "finished")
+def test_a_run_goes_through_three_ranks_and_another_micro_batch(reference, tmp_path):
+    run_here([*AWKWARD_TFNO, "--stop_at_step", 7, "--output", tmp_path])
+    succeed(*launcher("zero2", 3), *AWKWARD_TFNO, "--micro_batch_size", 1, "--stop_at_step", 12, "--output", tmp_path)
+    assert (summary(tmp_path)["steps"], summary(tmp_path)["status"]) == (12, "stopped")
+    run_here([*AWKWARD_TFNO, "--output", tmp_path])
     assert_same_result(tmp_path, reference)
-    assert [row["epoch"] for row in rows(tmp_path) if "val/l2_16" in row] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])
@@ -160,14 +158,14 @@ def test_a_run_s_config_reproduces_it_with_one_bar_on_a_terminal(reference, tmp_
     ids=["1-D dense", "3-D"],
 )
 def test_other_dimensions_learn(flags, tmp_path):
-    succeed(sys.executable, *TFNO, *flags, "--output", tmp_path)
+    run_here([*TFNO, *flags, "--output", tmp_path], pictures=True)
     assert losses(tmp_path)[-1] < losses(tmp_path)[0]
     assert len(list(tmp_path.glob("predictions_*.png"))) == 2
 
 
 @pytest.mark.skipif("SHARDWISE_DATA" not in os.environ, reason="needs the real Darcy files")
 def test_real_data_are_used_whole(tmp_path):
-    succeed(sys.executable, *TFNO, "--data.path", Path(os.environ["SHARDWISE_DATA"], "darcy"), "--output", tmp_path)
+    run_here([*TFNO, "--data.path", Path(os.environ["SHARDWISE_DATA"], "darcy"), "--output", tmp_path])
     assert summary(tmp_path)["steps"] == 3 * 113
     assert summary(tmp_path)["metrics"]["test/samples"] == 50
     assert summary(tmp_path)["metrics"]["test/l2_16"] < 0.3

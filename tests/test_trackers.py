@@ -6,11 +6,8 @@ import sys
 
 import pytest
 
-from launching import ROOT, TOY, as_json, column, losses, succeed, summary
+from launching import SEVERAL, TOY, as_json, column, losses, succeed, summary
 from shardwise.run.metrics_log import read_rows
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import several
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
@@ -25,7 +22,7 @@ def run(tmp_path_factory):
     succeed(sys.executable, *command, "--stop_at_step", 10, "--profile_steps", 3, cwd=folder, **settings)
     shutil.rmtree(run / "checkpoints/step_000000010_epoch_000001")
     trial = [*TOY, "--trial_steps", 3, "--log_with", "tensorboard", "--output", folder / "trial"]
-    succeed(sys.executable, several.__file__, as_json([command, trial]), cwd=folder, **settings)
+    succeed(sys.executable, SEVERAL, as_json([command, trial]), cwd=folder, **settings)
     return run
 
 

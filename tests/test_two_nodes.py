@@ -1,13 +1,24 @@
 """Two launchers, each with its own network, working folder and cache."""
 
-import sys
-
 import pytest
 
-from launching import GRAPHCAST, LSTM, MNIST, ROOT, TOY, Job, as_json, checkpoints, losses, steps, succeed, summary
+from launching import (
+    GRAPHCAST,
+    LSTM,
+    MNIST,
+    ROOT,
+    SEVERAL,
+    TOY,
+    Job,
+    as_json,
+    checkpoints,
+    losses,
+    run_here,
+    steps,
+    summary,
+)
 from namespaces import launchers, two_nodes
 
-SEVERAL = ROOT / "tests/scripts/several.py"
 LONG_TOY = [*TOY, "--epochs", 8]
 RECIPES = {"mnist": MNIST, "toy": LONG_TOY, "graphcast": GRAPHCAST}
 
@@ -15,7 +26,7 @@ RECIPES = {"mnist": MNIST, "toy": LONG_TOY, "graphcast": GRAPHCAST}
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    succeed(sys.executable, SEVERAL, as_json([*words, "--output", folder / name] for name, words in RECIPES.items()))
+    run_here(*([*words, "--output", folder / name] for name, words in RECIPES.items()))
     return {name: pytest.approx(losses(folder / name), rel=1e-4) for name in RECIPES}
 
 

@@ -84,7 +84,7 @@ def gather_values():
 
 def toy_run(output, precision="no", **settings):
     forget_accelerator()
-    with suppress(Stop):
+    with several.without_pictures(), suppress(Stop):
         return toy.main(toy.Config(output=output, **settings), mixed_precision=precision)
 
 

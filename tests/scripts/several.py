@@ -5,7 +5,7 @@ Its argument is a JSON list of commands, each a script and its flags. A refusal 
 
 import json
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -26,14 +26,26 @@ def forget_accelerator():
     GradientState._reset_state()
 
 
-def run(*command):
+def without_pictures():
+    """They take longer than a tiny run."""
+    stack = ExitStack()
+    stack.enter_context(patch("shardwise.run.journal.plot_curves"))
+    stack.enter_context(patch("matplotlib.figure.Figure.savefig", lambda _, path, **options: Path(path).touch()))
+    return stack
+
+
+def run(*command, pictures=False):
     script, *flags = map(str, command)
     forget_accelerator()
     with patch.object(sys, "path", [str(Path(script).parent), *sys.path]):
         recipe = import_module(Path(script).stem)
     config = parse_config(recipe.Config, flags)
     try:
-        with patch.object(sys, "argv", [script, *flags]), suppress(Stop):
+        with (
+            patch.object(sys, "argv", [script, *flags]),
+            suppress(Stop),
+            nullcontext() if pictures else without_pictures(),
+        ):
             recipe.main(config)
     except ShardwiseError as error:
         if not config.output.name.startswith("refused"):
