@@ -350,3 +350,8 @@ def test_predict_refuses_and_writes_nothing(run, folder, tmp_path, source, outpu
     with pytest.raises(ShardwiseError, match=message):
         predict(run, str(tmp_path / source), tmp_path / output, **options)
     assert contents() == before
+
+
+def test_an_accent_saved_as_two_characters_is_the_same_word(tmp_path):
+    folder = write_folder(tmp_path / "text", encode=lambda text: text.replace("é", "e\u0301").encode())
+    assert load_text(TextConfig(path=folder)).vocabulary == VOCABULARY

@@ -1,7 +1,5 @@
 """The checks that several sets of options make."""
 
-from pathlib import Path
-
 from shardwise.errors import ShardwiseError
 
 
@@ -13,10 +11,3 @@ class ModelOptions:
 
 def is_count(value: object) -> bool:
     return type(value) is int and value > 0
-
-
-def expand_home(path: Path | str, option: str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError as error:
-        raise ShardwiseError(f"{option} {path} starts with an unknown home folder.") from error

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwise.options.checks import ModelOptions, expand_home, is_count
+from shardwise.files import expand_home
+from shardwise.options.checks import ModelOptions, is_count
 
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt")
 _LARGEST_SMALL_IMAGE = 64

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.checks import expand_home
+from shardwise.files import expand_home
 
 
 @dataclass

@@ -20,6 +20,7 @@ def plot_curves(rows: list[dict[str, Any]], path: Path) -> None:
     for axes, (title, keys) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
+        axes.locator_params("x", integer=True)
         values = []
         for key in keys:
             points = [(row["step"], row[key]) for row in rows if key in row]

@@ -55,6 +55,7 @@ def _fetch(resolution: int, needed: list[int], folder: Path) -> None:
     except Exception as error:  # neuraloperator also reports failures as AssertionError and RuntimeError
         raise ShardwiseError(
             f"Downloading {archive} failed: {str(error).rstrip('.')}. Fetch {', '.join(map(_archive_name, needed))} "
-            f"from {RECORD_URL}, unpack into one folder, and give that as --data.path in place of --data.download."
+            f"from {RECORD_URL}, unpack into one folder, and give that as --data.path in place of --data.download. "
+            "With neither, the data are generated, offline."
         ) from error
     (folder / archive).unlink()

@@ -16,7 +16,7 @@ from shardwise.errors import ShardwiseError
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # part of the cache's name: raise it with any change to the tokens or their numbers
+VERSION = 2  # part of the cache's name: raise it with any change to the tokens or their numbers
 MAX_BYTES = 1 << 30  # every rank holds all the tokens, at about 20 bytes each
 
 

@@ -1,5 +1,6 @@
 """From a text or Parquet file to its words, a block at a time."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import repeat
 from pathlib import Path
@@ -21,7 +22,8 @@ def read_words(path: Path) -> Iterator[list[str]]:
     try:
         for piece in pieces:
             has_words = has_words or bool(piece.strip())
-            if words := piece.replace("\n", f" {END_OF_LINE} ").split():
+            # Editors differ in whether an accented letter is one character or two.
+            if words := unicodedata.normalize("NFC", piece).replace("\n", f" {END_OF_LINE} ").split():
                 yield words
     except OSError as error:
         raise unreadable(path, error) from error
