@@ -91,7 +91,7 @@ def test_torchrun_restarts_after_a_killed_rank_and_finds_its_folder(unbroken, tm
     [
         ("fsdp", "raise 8 1", "KeyError: 'the toy broke'"),
         ("deepspeed", "raise_and_block 8 1", "KeyError: 'the toy broke'"),
-        ("torchrun", "corrupt 3", "ValueError: sample 3 is corrupt"),
+        ("ddp", "corrupt 3", "ValueError: sample 3 is corrupt"),
         ("ddp", "nan 8 1", "diverged at step 8: the loss is NaN"),
         ("zero3", "nan 8 0", "diverged at step 8"),
         ("single", "nan_gradient 12 0", "diverged at step 12"),

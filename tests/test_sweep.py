@@ -177,8 +177,10 @@ def test_a_real_sweep_is_interrupted_resumed_and_compared(write, tmp_path):
 
     job = Job(*command, cwd=tmp_path, STEP_SECONDS="0.5")
     job.until_step(out / "zero1", 1)
+    (rank := job.rank(0)).suspend()  # or the run could finish while the second sweep checks its options
     with pytest.raises(ShardwiseError, match="Another sweep"):
         sweeping.sweep(file, out, [])
+    rank.resume()
     job.process.terminate()
     job.until(lambda: job.process.poll() is not None)
     assert (job.process.returncode, job.processes()) == (128 + signal.SIGTERM, [])

@@ -68,14 +68,18 @@ def test_a_run_goes_through_three_ranks_and_another_micro_batch(reference, tmp_p
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])
-def test_bf16_with_recomputation_and_compilation(backend, reference, tmp_path):
+def test_bf16_with_recomputation_and_compilation(backend, tmp_path):
+    # Micro-batches of one size on one grid, since each new shape is compiled anew.
+    even = [*AWKWARD_TFNO, "--micro_batch_size", 2, "--data.test_resolutions=[16]", "--data.validation_fraction", 0.2]
+    even += ["--data.generated_train_samples", 40, "--data.generated_test_samples", 8]
+    run, plain = tmp_path / "run", tmp_path / "plain"
+    run_here([*even, "--output", plain])
     flags = ["--mixed_precision", "bf16", "--dynamo_backend", "aot_eager"]
-    output = succeed(
-        *launcher(backend, 2, *flags), *AWKWARD_TFNO, "--activation_checkpointing=true", "--output", tmp_path
-    )
+    output = succeed(*launcher(backend, 2, *flags), *even, "--activation_checkpointing=true", "--output", run)
     assert "bf16, activation checkpointing, compiled" in output
-    assert_same_result(tmp_path, reference, rel=0.02)
-    assert losses(tmp_path) != pytest.approx(losses(reference), rel=1e-6)
+    assert losses(run) == pytest.approx(losses(plain), rel=0.02)
+    assert summary(run)["metrics"] == pytest.approx(summary(plain)["metrics"], rel=0.02)
+    assert losses(run) != pytest.approx(losses(plain), rel=1e-6)
 
 
 def test_the_run_folder(reference):
