@@ -58,8 +58,8 @@ def mnist(ranks: int) -> Workload:
 
 def resnet(ranks: int) -> Workload:
     recipe = ["recipes/resnet.py", "--config=recipes/configs/resnet/imagenet_size.yaml"]
-    recipe += ["--data.generated_train_samples=160", "--batch_size=16", "--trial_steps=7"]
-    baseline = ["benchmarks/stock_resnet.py", "--batch=16", "--steps=5"]
+    recipe += ["--data.generated_train_samples=320", "--batch_size=16", "--trial_steps=12"]
+    baseline = ["benchmarks/stock_resnet.py", "--batch=16", "--steps=12"]
     return against_stock("ResNet-50 at 224, batch 16", 1.4, ranks, baseline, recipe)
 
 

@@ -12,6 +12,7 @@ from shardwise.models.vision import winograd
 
 _DRAWS = 2**16
 _HAS_FAST_BAGS = "fbgemm" in torch.backends.quantized.supported_engines
+_HAS_NARROW_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _MOST_TILES = 1024  # of one image, the smallest piece that is worked on: a larger one leaves the cache
 
 
@@ -43,10 +44,13 @@ class WinogradConv2d(nn.Conv2d):
         channels_per_transform = self.in_channels * self.out_channels / (self.in_channels + self.out_channels)
         trains = torch.is_grad_enabled() and self.weight.requires_grad  # the weight's gradient gains the most
         threads = torch.get_num_threads()  # the transforms wait on memory, so the direct kernel gains more from threads
+        fewest_tiles = max(256, self.out_channels / 2)
+        if trains and _HAS_NARROW_VECTORS and channels_per_transform >= 32 * threads:
+            fewest_tiles /= 4  # narrow vectors slow the direct kernel more than they do the transforms
         return (
             _HAS_FAST_BAGS
             and channels_per_transform >= (10 * max(2, threads) if trains else 32 * threads)
-            and len(x) * tiles >= max(256, self.out_channels / 2)
+            and len(x) * tiles >= fewest_tiles
             and height * width >= 0.75 * 16 * tiles
             and tiles <= _MOST_TILES
         )
