@@ -45,7 +45,7 @@ class WinogradConv2d(nn.Conv2d):
         trains = torch.is_grad_enabled() and self.weight.requires_grad  # the weight's gradient gains the most
         threads = torch.get_num_threads()  # the transforms wait on memory, so the direct kernel gains more from threads
         fewest_tiles = max(256, self.out_channels / 2)
-        if trains and _HAS_NARROW_VECTORS and channels_per_transform >= 32 * threads:
+        if trains and _HAS_NARROW_VECTORS and channels_per_transform >= 32 * max(2, threads):
             fewest_tiles /= 4  # narrow vectors slow the direct kernel more than they do the transforms
         return (
             _HAS_FAST_BAGS
