@@ -16,6 +16,7 @@ from launching import (
     RESNET,
     ROOT,
     TFNO,
+    as_a_rank,
     as_json,
     checkpoints,
     column,
@@ -170,7 +171,8 @@ def test_batchnorm_s_statistics_move_once_a_step_by_the_mean_over_units():
 def prepare(loader_options, **options):
     several.forget_accelerator()
     data = TensorDataset(torch.zeros(10, 3))
-    Accelerator(sorter="D-RR", **options).prepare(DataLoader(data, 4, **loader_options))
+    with as_a_rank():
+        Accelerator(sorter="D-RR", **options).prepare(DataLoader(data, 4, **loader_options))
 
 
 @pytest.mark.parametrize(
