@@ -34,7 +34,6 @@ from shardwise.ordering import DRR, CDGraB
 
 sys.path.append(str(ROOT / "tests/scripts"))
 import plain_sorting
-import several
 from plain_sorting import CASES, EPOCHS, loss_of, problem, train
 
 GRAB = [*LSTM, "--sorter", "CD-GraB", "--sorter_workers", 4]
@@ -169,7 +168,6 @@ def test_batchnorm_s_statistics_move_once_a_step_by_the_mean_over_units():
 
 
 def prepare(loader_options, **options):
-    several.forget_accelerator()
     data = TensorDataset(torch.zeros(10, 3))
     with as_a_rank():
         Accelerator(sorter="D-RR", **options).prepare(DataLoader(data, 4, **loader_options))
