@@ -42,8 +42,8 @@ def reference(tmp_path_factory):
     return run
 
 
-def assert_same_result(run, reference, rel=1e-4):
-    assert steps(run) == list(range(1, 16))
+def assert_same_result(run, reference, rel=1e-4, last_step=15):
+    assert steps(run) == list(range(1, last_step + 1))
     assert losses(run) == pytest.approx(losses(reference), rel=rel)
     assert column(run, "lr") == column(reference, "lr")
     assert summary(run)["metrics"] == pytest.approx(summary(reference)["metrics"], rel=rel)
@@ -77,8 +77,7 @@ def test_bf16_with_recomputation_and_compilation(backend, tmp_path):
     flags = ["--mixed_precision", "bf16", "--dynamo_backend", "aot_eager"]
     output = succeed(*launcher(backend, 2, *flags), *even, "--activation_checkpointing=true", "--output", run)
     assert "bf16, activation checkpointing, compiled" in output
-    assert losses(run) == pytest.approx(losses(plain), rel=0.02)
-    assert summary(run)["metrics"] == pytest.approx(summary(plain)["metrics"], rel=0.02)
+    assert_same_result(run, plain, rel=0.02, last_step=12)
     assert losses(run) != pytest.approx(losses(plain), rel=1e-6)
 
 
