@@ -8,12 +8,15 @@ import pytest
 
 from launching import ROOT, SEVERAL, as_json, launcher, losses, steps, succeed, summary
 
-STORED = sorted(path for path in (Path(__file__).parent / "stored").iterdir() if path.is_dir())
+STORED = sorted(path for path in (ROOT / "tests/stored").glob("format*") if path.is_dir())
+DATA = ROOT / "tests/stored/data"  # generated noise
 
 
 def resume(run, *flags):
-    recipe = ROOT / f"recipes/{json.loads((run / 'run.json').read_text())['recipe']}.py"
-    return [recipe, "--config", run / "config.yaml", "--stop_at_step=null", *flags, "--output", run]
+    about = json.loads((run / "run.json").read_text())
+    moved = ["--data.path", DATA / Path(path).name] if (path := about["config"]["data"]["path"]) else []
+    recipe = ROOT / f"recipes/{about['recipe']}.py"
+    return [recipe, "--config", run / "config.yaml", "--stop_at_step=null", *moved, *flags, "--output", run]
 
 
 @pytest.fixture(scope="module")
