@@ -1,13 +1,11 @@
 """Small agreements between ranks. With one process they are plain calls."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from shardwise.errors import ShardwiseError
-
-T = TypeVar("T")
 
 
 def rank() -> int:
@@ -18,7 +16,7 @@ def ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def from_each_rank(value: T) -> list[T]:
+def from_each_rank[T](value: T) -> list[T]:
     if ranks() == 1:
         return [value]
     values: list[Any] = [None] * ranks()
@@ -26,7 +24,7 @@ def from_each_rank(value: T) -> list[T]:
     return values
 
 
-def on_main_rank(action: Callable[[], T]) -> T:
+def on_main_rank[T](action: Callable[[], T]) -> T:
     """Run `action` on rank 0 while the others wait, and give all of them its result or its refusal."""
     if ranks() == 1:
         return action()

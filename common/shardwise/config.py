@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from shardwise.errors import ShardwiseError
 from shardwise.files import expand_home
@@ -125,10 +125,9 @@ class RunConfig:
         return _plain(asdict(self) | {"output": None})
 
 
-Config = TypeVar("Config", bound=RunConfig)
-
-
-def parse_config(config_type: type[Config], arguments: Sequence[str], description: str | None = None) -> Config:
+def parse_config[Config: RunConfig](
+    config_type: type[Config], arguments: Sequence[str], description: str | None = None
+) -> Config:
     """Read `--config` files and flags from left to right; later values win."""
     parser = OptionParser(config_type, description)
     if list(arguments) == [CHECK_FLAG]:

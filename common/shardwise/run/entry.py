@@ -10,14 +10,14 @@ from io import StringIO
 from typing import NoReturn
 
 from shardwise.backends.launcher import find_launcher, local_rank
-from shardwise.config import Config, parse_config
+from shardwise.config import RunConfig, parse_config
 from shardwise.run.console import start_logging
 from shardwise.run.failure import report_once
 from shardwise.run.stopping import Stop, follow_launcher, follow_other_ranks
 from shardwise.startup import before_heavy_imports
 
 
-def run_recipe(main: Callable[[Config], None], config_type: type[Config]) -> NoReturn:
+def run_recipe[Config: RunConfig](main: Callable[[Config], None], config_type: type[Config]) -> NoReturn:
     """Parse the command line, call `main`, and show any failure once, however many ranks meet it."""
     before_heavy_imports()
     start_logging(is_main=lambda: os.environ.get("RANK", "0") == "0")

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from shardwise.data.images.listing import unreadable
 from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Part, Source, Split
+from shardwise.data.listing import unreadable
 from shardwise.errors import ShardwiseError
 
 ARCHIVE = "cifar-10-python.tar.gz"

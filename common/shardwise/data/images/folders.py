@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.data.images.listing import prefix, subfolders, walk
 from shardwise.data.images.pixels import is_image
 from shardwise.data.images.source import SPLIT_BY_NAME, Contents, Files, Part, Source, Split, unseen_class
+from shardwise.data.listing import prefix, subfolders, walk
 from shardwise.errors import ShardwiseError
 
 

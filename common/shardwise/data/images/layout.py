@@ -8,11 +8,11 @@ from pathlib import Path
 from shardwise.data.images import cifar
 from shardwise.data.images.folders import folder_source
 from shardwise.data.images.idx import idx_source, is_idx
-from shardwise.data.images.listing import walk
 from shardwise.data.images.parquet import is_parquet, parquet_source, split_of
 from shardwise.data.images.pixels import is_image
 from shardwise.data.images.source import Source, Split
 from shardwise.data.images.stock import Stock
+from shardwise.data.listing import walk
 from shardwise.errors import ShardwiseError
 
 MAX_FILES = 2_000_000  # every rank lists them all

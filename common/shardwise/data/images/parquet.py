@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.data.images.listing import unreadable
 from shardwise.data.images.pixels import Encoded
 from shardwise.data.images.source import SPLIT_BY_NAME, Contents, Part, Source, Split, numbered_classes, unseen_class
+from shardwise.data.listing import unreadable
 from shardwise.errors import ShardwiseError
 
 IMAGE_COLUMNS = ("img", "image")

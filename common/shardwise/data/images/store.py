@@ -15,10 +15,10 @@ from tqdm import tqdm
 
 from shardwise.cache import cache_folder, cached
 from shardwise.data.images.format import ImageFormat
-from shardwise.data.images.listing import prefix, unreadable
 from shardwise.data.images.pixels import decode, dimensions, fit_arrays, kept_side
 from shardwise.data.images.sets import Prepared, Stored
 from shardwise.data.images.source import SPLITS, Contents, Files, Part, Source
+from shardwise.data.listing import prefix, unreadable
 from shardwise.errors import ShardwiseError
 
 logger = logging.getLogger(__name__)

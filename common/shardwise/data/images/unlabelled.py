@@ -7,9 +7,9 @@ import numpy as np
 
 from shardwise.data.images.format import ImageFormat
 from shardwise.data.images.idx import image_blocks, is_idx
-from shardwise.data.images.listing import walk
 from shardwise.data.images.parquet import Rows, is_parquet
 from shardwise.data.images.pixels import Encoded, decode, fit_arrays, is_image, kept_side
+from shardwise.data.listing import walk
 from shardwise.errors import ShardwiseError
 
 

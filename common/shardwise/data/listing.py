@@ -1,12 +1,17 @@
 """What a folder holds, without what operating systems and notebooks leave in it."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
 
 CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
+_DOCUMENTS = ("readme", "license", "licence", "citation")
+_MOST_NAMED = 5
+
+logger = logging.getLogger("shardwise.unused")  # not under shardwise.data, which every rank may log to
 
 
 def children(folder: Path) -> list[os.DirEntry[str]]:
@@ -45,3 +50,11 @@ def prefix(folder: Path) -> str:
 
 def unreadable(path: Path | str, error: OSError) -> ShardwiseError:
     return ShardwiseError(f"{path} cannot be read: {error.strerror or error}.")
+
+
+def report_unused(paths: Iterable[Path | str], reason: str) -> None:
+    """Name the files and folders that the user gave and that are not read. Every reader of a folder calls this."""
+    names = sorted(str(path) for path in paths if not Path(path).name.lower().startswith(_DOCUMENTS))
+    if names:
+        more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+        logger.warning("Not using %s%s: %s.", ", ".join(names[:_MOST_NAMED]), more, reason)
