@@ -14,6 +14,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import xxhash
+from PIL import Image
 
 from shardwise.data.darcy import DarcyConfig, Normalizer, load_darcy
 from shardwise.data.darcy.random_field import draw_amplitudes, threshold
@@ -224,6 +226,30 @@ def test_the_fingerprint_follows_the_contents_and_not_the_path(folder, tmp_path)
     assert fingerprint(copy) != fingerprint(folder)
 
 
+def test_the_fingerprint_is_the_one_that_runs_have_stored(folder):
+    sets = [pair(20, 1, 8, 8), pair(3, 1, 8, 8), pair(2, 1, 16, 16)]
+    parts = [str(tuple(t.shape)).encode() + t.float().numpy().tobytes() for both in sets for t in both.values()]
+    expected = f"xxh3-{xxhash.xxh3_128_hexdigest(b''.join(parts))}-validation2"
+    assert load_darcy(DarcyConfig(folder), 2).fingerprint == expected
+
+
+def test_files_and_arrays_that_are_not_used_are_named(folder, caplog):
+    (folder / "README.md").touch()
+    (folder / ".DS_Store").touch()
+    load_darcy(DarcyConfig(folder), 2)
+    assert not caplog.messages
+    names = ["darcy_train_16.pt", "darcy_train_8_part2.pt", "darcy_val_8.pt"]
+    for name in names:
+        torch.save(pair(2, 16, 16), folder / name)
+    (folder / "more").mkdir()
+    torch.save(pair(3, 8, 8) | {"mask": fields(3, 8, 8)}, folder / "darcy_test_8.pt")
+    load_darcy(DarcyConfig(folder), 2)
+    files, arrays = caplog.messages
+    assert all(str(folder / name) in files for name in [*names, "more"])
+    assert "darcy_train_8.pt" not in files and "darcy_test_16.pt" not in files
+    assert f"'mask' in {folder / 'darcy_test_8.pt'}" in arrays
+
+
 def spoiled(key, index, value):
     contents = {"x": fields(3, 8, 8).double(), "y": fields(3, 8, 8)}
     contents[key][index] = value
@@ -391,6 +417,32 @@ def test_the_normalizer_handles_tiny_and_constant_channels_and_survives_json():
     assert restored.decode_target(encoded.bfloat16()).dtype == torch.float32
     assert restored.decode_target(encoded[:0]).shape == (0, 4, 8, 8)
     assert restored.decode_target(encoded.to("meta")).is_meta
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e-12, 1e12, 1e30])
+def test_the_normalizer_does_not_depend_on_units(unit):
+    x = fields(6, 4, 8, 8)
+    x[:, 1], x[:, 2], x[:, 3] = 0, 0.1, 1
+    x[0, 3, 0, 0] = 1 + 2**-22  # constant but for rounding
+    plain, scaled = Normalizer.fit(x, x), Normalizer.fit(x * unit, x * unit)
+    for given in (x, fields(2, 4, 8, 8)):
+        torch.testing.assert_close(scaled.encode_input(given * unit), plain.encode_input(given))
+        torch.testing.assert_close(scaled.decode_target(given) / unit, plain.decode_target(given))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dimensions", [1, 2])
+def test_the_picture_does_not_depend_on_units(tmp_path, dimensions):
+    def colours(unit):
+        truth = fields(1, 1, *[8] * dimensions) * unit
+        plot_fields(tmp_path / "fields.png", torch.full_like(truth, unit), truth, truth.flip(2), "Darcy flow")
+        pixels = np.asarray(Image.open(tmp_path / "fields.png").convert("RGB")).astype(int)
+        return pixels * (np.ptp(pixels, axis=2, keepdims=True) > 0)  # without the labels, which are grey
+
+    expected = colours(1)
+    assert expected.any()
+    for unit in (2.0**-100, 2.0**100):
+        assert np.array_equal(colours(unit), expected)
 
 
 def test_the_normalizer_trains_after_it_has_evaluated():

@@ -1,6 +1,9 @@
-"""The TFNO against stock neuraloperator, on every path that it can take."""
+"""The TFNO against the mathematics and stock neuraloperator, on every path that it can take."""
 
 import copy
+import dataclasses
+import itertools
+import math
 
 import neuralop
 import pytest
@@ -9,6 +12,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import ShardwiseError
+from shardwise.formats import migrate
 from shardwise.models import onednn
 from shardwise.models.tfno import (
     TFNO,
@@ -85,7 +89,100 @@ def test_values_and_gradients_match_stock(case, transform, factorization, monkey
     if transform == "fft":
         monkeypatch.setattr(fourier, "MAX_MATRIX_MODES", 0)
     options, grid = CASES[case]
-    assert_matches_stock(make_model(factorization=factorization, **options), torch.randn(3, 2, *grid))
+    model = make_model(factorization=factorization, frequency_shift="odd_grids", **options)
+    assert_matches_stock(model, torch.randn(3, 2, *grid))
+
+
+def waves(frequencies, amplitudes, grid):
+    """The real part of a sum of complex waves, as (*grid, batch, channels)."""
+    points = torch.stack(torch.meshgrid(*[torch.arange(size).double() / size for size in grid], indexing="ij"), -1)
+    phases = torch.exp(2j * math.pi * (points @ frequencies.T.double()))
+    return torch.einsum("...k,kbc->...bc", phases, amplitudes.cdouble()).real.float()
+
+
+@both_factorizations
+@pytest.mark.parametrize("frequency_shift", [None, "always"])
+@pytest.mark.parametrize("transform", ["matrices", "fft"])
+@pytest.mark.parametrize("n_modes", [[8], [7], [8, 8], [7, 7], [8, 7, 6], [7, 8, 7]], ids=str)
+def test_a_band_limited_field_is_convolved_alike_on_any_grid(
+    n_modes, transform, frequency_shift, factorization, monkeypatch
+):
+    if transform == "fft":
+        monkeypatch.setattr(fourier, "MAX_MATRIX_MODES", 0)
+    model = make_model(n_modes=n_modes, factorization=factorization, frequency_shift=frequency_shift)
+    # Each wave is multiplied by the matrix of its own frequency, read from stock's dense (in, out, *modes).
+    weights = to_neuralop(model).fno_blocks.convs[0].weight.to_tensor().detach()
+    frequencies = torch.tensor(list(itertools.product(*[range(-2, 3)] * (len(n_modes) - 1), (1, 2))))
+    places = frequencies + torch.tensor([*(count // 2 for count in n_modes[:-1]), 0])
+    amplitudes = torch.randn(len(frequencies), 2, 7, dtype=torch.cfloat)
+    mixed = torch.einsum("kbi,iok->kbo", amplitudes, weights[:, :, *places.T])
+    lowered = frequencies - torch.tensor([int(frequency_shift == "always")] * (len(n_modes) - 1) + [0])
+    for grid in itertools.product((5, 6, 7, 8, 11) if len(n_modes) < 3 else (5, 6, 9), repeat=len(n_modes)):
+        convolved = model.layers[0].spectral(waves(frequencies, amplitudes, grid))
+        assert_near([convolved], [waves(lowered, mixed, grid)])
+
+
+@pytest.mark.parametrize("frequency_shift", [None, "never", "always", "odd_grids"])
+@pytest.mark.parametrize(("n_modes", "padding"), [([6], None), ([6, 6], None), ([7, 4], None), ([6, 4, 4], 0.2)])
+def test_a_stock_model_is_exact_or_refuses_the_grid(n_modes, padding, frequency_shift):
+    model = make_model(n_modes=n_modes, domain_padding=padding, frequency_shift=frequency_shift)
+    stock, plain = copy.deepcopy(to_neuralop(model)), make_stock(n_modes=n_modes, domain_padding=padding, rank=0.42)
+    plain.load_state_dict(stock.state_dict())
+    for grid in itertools.product((3, 4, 5, 8, 9), repeat=len(n_modes)):
+        x = torch.randn(1, 2, *grid)
+        expected, unguarded = model(x), plain(x)
+        if (unguarded - expected).norm() <= 2e-5 * expected.norm():
+            assert torch.equal(stock(x=x), unguarded)
+        else:
+            with pytest.raises(ShardwiseError, match="shifts frequencies along odd axes"):
+                stock(x=x)
+    assert from_neuralop(stock).config.frequency_shift == frequency_shift
+
+
+def in_format_1(model=(), data=(), **about):
+    options = {**dataclasses.asdict(TFNOConfig()), **dict(model)}
+    del options["frequency_shift"]
+    data = {"path": None, "train_resolution": None, "generated_train_samples": 42, **dict(data)}
+    return {"format": 1, "recipe": "mine", "config": {"lr": 1.0, "model": options, "data": data}, **about}
+
+
+@pytest.mark.parametrize(
+    ("about", "expected"),
+    [
+        (in_format_1(), None),
+        (in_format_1(data={"train_resolution": 17}), "always"),
+        (in_format_1(data={"train_resolution": 32}), None),
+        (in_format_1({"n_modes": [16]}, {"train_resolution": 17}), None),
+        (in_format_1(data={"train_resolution": 17}, format=2), None),
+        (in_format_1(identity={"data": "generated-v1-2d-train42at85-test11at16+32-validation4"}), "always"),
+        (in_format_1(data={"path": "gone"}, metrics={"val/l2_85": 1, "test/l2_128": 1}), "always"),
+        (in_format_1(data={"path": "gone"}, metrics={"val/l2_16": 1, "test/l2_85": 1}), None),
+        (in_format_1(data={"path": "gone"}), "odd_grids"),
+        (in_format_1(data={"path": "here"}), "always"),
+        ({"format": 1, "config": {"model": in_format_1()["config"]["model"]}}, "odd_grids"),
+        ({"format": 1, "config": {"model": {"layers": 2}}}, None),
+    ],
+)
+def test_format_1_keeps_the_shift_that_its_weights_learnt(about, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    for size in (85, 128):
+        (tmp_path / f"here/darcy_train_{size}.pt").touch()
+    before = copy.deepcopy(about)
+    assert migrate(about, "run.json")["config"]["model"].get("frequency_shift") == expected
+    assert about == before
+
+
+@pytest.mark.parametrize("size", [4, 5, 6, 7, 8, 9])
+@pytest.mark.parametrize(("n_modes", "padding"), [([8, 8], None), ([7, 8], None), ([8, 8], 0.2), ([4, 8, 4], None)])
+def test_a_migrated_model_computes_what_it_did_on_its_own_grid(n_modes, padding, size):
+    options = {"n_modes": n_modes, "domain_padding": padding}
+    stock = make_stock(rank=0.42, **options)  # the function of format 1
+    migrated = migrate(in_format_1(options, {"train_resolution": size}), "run.json")["config"]["model"]
+    model = make_model(frequency_shift=migrated.get("frequency_shift"), **options)
+    model.load_state_dict(from_neuralop(stock).state_dict())
+    x = torch.randn(2, 2, *[size] * len(n_modes))
+    assert_near([model(x)], [stock(x)])
 
 
 @pytest.mark.parametrize("route", ["default", "uneven tiles", "untiled", "without oneDNN"])
@@ -239,6 +336,26 @@ def test_losses_are_means_of_neuraloperators(grid):
             ours(prediction, target[:, :1])
 
 
+@pytest.mark.parametrize("loss", [relative_l2, relative_h1])
+@pytest.mark.parametrize("unit", [1e-30, 1e-12, 1e12, 1e30])
+def test_losses_do_not_depend_on_units(loss, unit):
+    prediction, target = torch.randn(3, 2, 8, 5, requires_grad=True), torch.randn(3, 2, 8, 5)
+    units = torch.tensor([unit, 1 / unit]).view(2, 1, 1)
+    scaled, expected = loss(prediction * units, target * units), loss(prediction, target)
+    torch.testing.assert_close(scaled, expected)
+    assert_near(torch.autograd.grad(scaled, prediction), torch.autograd.grad(expected, prediction))
+
+
+@pytest.mark.parametrize("loss", [relative_l2, relative_h1])
+@pytest.mark.parametrize("miss", [0, 1e-30, 1, 1e30])
+def test_an_all_zero_target_counts_as_hit_or_missed_and_gives_no_gradient(loss, miss):
+    target = torch.stack([torch.randn(1, 8), torch.zeros(1, 8)])
+    prediction = torch.stack([1.5 * target[0], miss * torch.randn(1, 8)]).requires_grad_()
+    (value := loss(prediction, target)).backward()
+    assert value.item() == pytest.approx((0.5 + bool(miss)) / 2)
+    assert prediction.grad[0].isfinite().all() and prediction.grad[0].any() and not prediction.grad[1].any()
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -256,6 +373,7 @@ def test_losses_are_means_of_neuraloperators(grid):
         ("rank", float("nan")),
         ("domain_padding", -0.1),
         ("domain_padding", [0.1]),
+        ("frequency_shift", "odd"),
     ],
 )
 def test_bad_options_are_named(name, value):

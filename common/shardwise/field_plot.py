@@ -47,14 +47,15 @@ def plot_fields(path: Path | str, inputs: Tensor, truth: Tensor, prediction: Ten
 
 
 def _visible_part(sample: Tensor) -> np.ndarray:
-    field = sample[0].detach().float().numpy()
+    field = sample[0].detach().double().numpy()
     return field[..., field.shape[-1] // 2] if field.ndim == 3 else field
 
 
 def _finite_range(*fields: np.ndarray) -> tuple[float, float]:
     values = np.concatenate([field[np.isfinite(field)] for field in fields])
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-    return (low, high) if low < high else (low - 1, high + 1)
+    margin = 0 if low < high else abs(low) or 1
+    return low - margin, high + margin
 
 
 def _draw(axes: Axes, field: np.ndarray, limits: tuple[float, float], colours: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 from shardwise.options.checks import ModelOptions, is_count
 
@@ -30,6 +31,8 @@ class TFNOConfig(ModelOptions):
     """Size of the Tucker form as a fraction of the dense weights."""
     domain_padding: float | list[float] | None = None
     """Zeros added at both ends of each axis, as a fraction of its length: one number, or one for each axis."""
+    frequency_shift: Literal["never", "always", "odd_grids"] | None = field(default=None, metadata={"inherited": True})
+    """For weights that learnt neuraloperator 2.0.0's shift on odd grids. Unset: as in the stored run, or else never."""
 
     def __post_init__(self) -> None:
         self._require(
@@ -59,6 +62,8 @@ class TFNOConfig(ModelOptions):
             len(self.padding_fractions) == len(self.n_modes) and all(map(_is_amount, self.padding_fractions)),
             f"a fraction that is not negative, or {len(self.n_modes)} of them to match model.n_modes",
         )
+        shifts = (None, "never", "always", "odd_grids")
+        self._require("frequency_shift", self.frequency_shift in shifts, "never, always or odd_grids")
 
     # The widths are rounded as neuraloperator rounds them.
     @property

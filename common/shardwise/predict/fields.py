@@ -1,5 +1,6 @@
 """`shardwise predict` for a TFNO run: map input fields, on any grid, to output fields in physical units."""
 
+import logging
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -10,14 +11,18 @@ from torch import Tensor
 
 from shardwise.checkpoints.model_file import load_model
 from shardwise.data.darcy import Normalizer
-from shardwise.data.darcy.files import first_not_finite, load_tensors
+from shardwise.data.darcy.files import first_not_finite, load_tensors, report_unused_arrays
+from shardwise.data.darcy.normalizer import ChannelStatistics
 from shardwise.errors import ShardwiseError
 from shardwise.files import replacing
 from shardwise.models.tfno import TFNO, TFNOConfig, relative_l2
 from shardwise.predict.common import check_output, input_path, start_device
 
+logger = logging.getLogger(__name__)
+
 _SUFFIXES = (".pt", ".npy", ".npz")
 _POINTS_IN_A_BATCH = 2**16
+_USUAL_SPREAD = 5  # an input's std may differ by this factor from the training data's, and its mean by this many stds
 
 
 @torch.no_grad()
@@ -39,36 +44,81 @@ def predict(run: Path, source: str, output: Path) -> str:
     given, truth = _read(path)
     axes = len(config.n_modes)
     x = _as_batch(given, about["in_channels"], axes, path)
+    _warn_of_other_units(x, normalizer.input, path)
+    if config.frequency_shift == "odd_grids" and axes > 1:
+        logger.warning(
+            "This model has frequency_shift odd_grids: it is right only on grids that are odd or even as its own was."
+        )
     batches = x.split(max(1, _POINTS_IN_A_BATCH // x[0, 0].numel()))
     y = torch.cat([normalizer.decode_target(model(normalizer.encode_input(part.to(device)))).cpu() for part in batches])
+    if (sample := first_not_finite(y)) is not None:
+        raise ShardwiseError(f"{path}: the prediction for sample {sample} has NaN or infinite values.")
     has_channel_axis = given.ndim == axes + 2 or about["in_channels"] > 1
     laid_out = y if has_channel_axis or about["out_channels"] > 1 else y[:, 0]
     _write(output, laid_out[0] if given.ndim == axes + (about["in_channels"] > 1) else laid_out)
 
     line = f"Wrote {output}: {len(y):,} field(s) on a grid of {'x'.join(map(str, y.shape[2:]))}."
-    if truth is not None and truth.numel() == y.numel():
-        line += f" Their mean relative L2 error against the input's y is {relative_l2(y, truth.reshape(y.shape)):.4g}."
-    return line
+    if truth is None:
+        return line
+    if reason := _why_incomparable(truth, y):
+        report_unused_arrays(path, ["y"], reason)
+        return line
+    error = relative_l2(y, truth.reshape(y.shape))
+    return f"{line} Their mean relative L2 error against the input's y is {error:.4g}."
 
 
-def _read(path: Path) -> tuple[Tensor, Tensor | None]:
+def _warn_of_other_units(x: Tensor, trained: ChannelStatistics, path: Path) -> None:
+    """The files carry no units, so only the values can show that they differ from those of the training data."""
+    given = ChannelStatistics.measure(x)
+    for channel, values in enumerate(zip(given.mean, given.std, trained.mean, trained.std, strict=True)):
+        mean, std, usual_mean, usual_std = values
+        reach = _USUAL_SPREAD * usual_std
+        if not usual_std / _USUAL_SPREAD <= std <= reach or abs(mean - usual_mean) > reach + 1e-6 * abs(usual_mean):
+            logger.warning(
+                "%s: channel %d has mean %.3g and std %.3g, but the model was trained on %.3g and %.3g. "
+                "Is it in other units?",
+                *(path, channel, *values),
+            )
+
+
+def _why_incomparable(truth: Any, y: Tensor) -> str | None:
+    if not _is_real(truth):
+        return "it is not an array of real numbers"
+    if truth.squeeze().shape != y.squeeze().shape:
+        return f"it has shape {tuple(truth.shape)}, but the predictions have {tuple(y.shape)}"
+    truth = truth.reshape(y.shape).float()
+    if (sample := first_not_finite(truth)) is not None:
+        return f"sample {sample} has NaN or infinite values"
+    if len(all_zero := (~truth.flatten(2).any(2)).nonzero()):
+        return "sample {} is all zero in channel {}, so its relative error is undefined".format(*all_zero[0].tolist())
+    return None
+
+
+def _is_real(array: Any) -> bool:
+    return isinstance(array, Tensor) and not array.is_complex() and array.layout == torch.strided
+
+
+def _read(path: Path) -> tuple[Tensor, Any]:
     """The input fields, and the true outputs if the file has them."""
     contents: Any = load_tensors(path) if path.suffix.lower() == ".pt" else _load_arrays(path)
     arrays = contents if isinstance(contents, dict) else {"x": contents}
-    if len(arrays) == 1 and "y" not in arrays:
-        arrays = {"x": next(iter(arrays.values()))}
-    if not isinstance(x := arrays.get("x"), Tensor) or x.is_complex() or x.layout != torch.strided:
+    real = [name for name, array in arrays.items() if _is_real(array)]
+    name = real[0] if len(real) == 1 and not arrays.keys() & {"x", "y"} else "x"
+    if name not in real:
         raise ShardwiseError(f"{path} must hold one array of real numbers, or several of which one is named x.")
-    return x.float(), y.float() if isinstance(y := arrays.get("y"), Tensor) else None
+    report_unused_arrays(path, arrays.keys() - {name, "y"})
+    return arrays[name].float(), arrays.get("y")
 
 
-def _load_arrays(path: Path) -> dict[str, Tensor]:
+def _load_arrays(path: Path) -> dict[str, Any]:
     try:
         loaded = np.load(path, allow_pickle=False)
         arrays = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, EOFError, BadZipFile) as error:
         raise ShardwiseError(f"{path} is damaged, or not a NumPy file of plain arrays.") from error
-    return {name: torch.from_numpy(np.asarray(a, np.float32)) for name, a in arrays.items() if a.dtype.kind in "biuf"}
+    return {
+        name: torch.from_numpy(np.asarray(a, np.float32)) if a.dtype.kind in "biuf" else a for name, a in arrays.items()
+    }
 
 
 def _as_batch(fields: Tensor, channels: int, axes: int, path: Path) -> Tensor:

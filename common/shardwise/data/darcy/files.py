@@ -3,14 +3,16 @@
 import pickle
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-import xxhash
 from torch import Tensor
 
 from shardwise.data.darcy.source import Samples, Source
+from shardwise.data.listing import children, report_unused
 from shardwise.errors import ShardwiseError
+from shardwise.fingerprint import fingerprint
 from shardwise.options.darcy import DarcyConfig
 
 
@@ -23,7 +25,13 @@ def read_folder(folder: Path, config: DarcyConfig, dimensions: int) -> Source:
     resolution = _find_resolutions(folder, "train", train_request)[0]
     test_resolutions = _find_resolutions(folder, "test", config.test_resolutions)
     test_files = {size: folder / file_name("test", size) for size in test_resolutions}
-    return read_files(folder / file_name("train", resolution), resolution, test_files, dimensions, f"from {folder}")
+    train_file = folder / file_name("train", resolution)
+    report_unused(
+        {folder / entry.name for entry in children(folder)} - {train_file, *test_files.values()},
+        "one darcy_train_<resolution>.pt is read, as data.train_resolution chooses, "
+        "and each darcy_test_<resolution>.pt of data.test_resolutions",
+    )
+    return read_files(train_file, resolution, test_files, dimensions, f"from {folder}")
 
 
 def read_files(train_file: Path, resolution: int, test_files: dict[int, Path], dimensions: int, origin: str) -> Source:
@@ -70,6 +78,7 @@ def _read_file(path: Path, resolution: int, dimensions: int) -> Samples:
     if not isinstance(contents, dict):
         raise ShardwiseError(f"{path} holds a {type(contents).__name__}, not a dict with the keys 'x' and 'y'.")
     x, y = (_extract_fields(path, contents, key, resolution, dimensions) for key in "xy")
+    report_unused_arrays(path, contents.keys() - {"x", "y"})
     if len(x) != len(y):
         raise ShardwiseError(f"{path}: 'x' has {len(x)} samples, but 'y' has {len(y)}.")
     if x.shape[1] == y.shape[1] == resolution:  # what looks like a channel axis is one more side of the grid
@@ -86,6 +95,10 @@ def _read_file(path: Path, resolution: int, dimensions: int) -> Samples:
             f"{path}: sample {sample} of 'y' is all zero in channel {channel}, so its relative error is undefined."
         )
     return Samples(x, y)
+
+
+def report_unused_arrays(path: Path, keys: Iterable[object], reason: str = "only 'x' and 'y' are read") -> None:
+    report_unused((f"{key!r} in {path}" for key in keys), reason)
 
 
 def first_not_finite(fields: Tensor) -> int | None:
@@ -132,9 +145,5 @@ def _extract_fields(path: Path, contents: dict, key: str, resolution: int, dimen
 
 
 def _hash_contents(sets: list[Samples]) -> str:
-    digest = xxhash.xxh3_128()
-    for samples in sets:
-        for fields in samples:
-            digest.update(str(tuple(fields.shape)).encode())
-            digest.update(fields.numpy().data)
-    return f"xxh3-{digest.hexdigest()}"
+    arrays = [fields.numpy() for samples in sets for fields in samples]
+    return fingerprint(part for array in arrays for part in (str(array.shape), array.data))

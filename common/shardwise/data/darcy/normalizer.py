@@ -9,6 +9,8 @@ from torch import Tensor
 
 @dataclass
 class ChannelStatistics:
+    """A constant channel has a std of 0: it is encoded as zero, and decoded as its value."""
+
     mean: list[float]
     std: list[float]
     _on_device: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -18,16 +20,24 @@ class ChannelStatistics:
         std, mean = torch.std_mean(fields, dim=[0, *range(2, fields.ndim)], correction=0)
         # A relative test, and no added epsilon, so that fields in tiny units are scaled like any others.
         constant = std <= torch.finfo(std.dtype).eps * mean.abs()
-        return cls(mean.tolist(), std.masked_fill(constant, 1).tolist())
+        return cls(mean.tolist(), std.masked_fill(constant, 0).tolist())
 
-    def broadcast_to(self, fields: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean and std on the device of `fields`. They stay float32, which promotes half-precision fields."""
+    def encode(self, fields: Tensor) -> Tensor:
+        mean, _, divisor = self._broadcast_to(fields)
+        return (fields - mean) / divisor
+
+    def decode(self, fields: Tensor) -> Tensor:
+        mean, std, _ = self._broadcast_to(fields)
+        return fields * std + mean
+
+    def _broadcast_to(self, fields: Tensor) -> Tensor:
+        """Mean, std and divisor on the device of `fields`, in float32, which promotes half-precision fields."""
         if fields.device not in self._on_device:
             with torch.inference_mode(False):  # the first call may evaluate, and a later one train
-                values = torch.tensor([self.mean, self.std], dtype=torch.float32, device=fields.device)
+                divisor = [std or torch.inf for std in self.std]
+                values = torch.tensor([self.mean, self.std, divisor], dtype=torch.float32, device=fields.device)
             self._on_device[fields.device] = values
-        mean, std = self._on_device[fields.device].view(2, -1, *[1] * (fields.ndim - 2))
-        return mean, std
+        return self._on_device[fields.device].view(3, -1, *[1] * (fields.ndim - 2))
 
 
 @dataclass
@@ -42,16 +52,13 @@ class Normalizer:
         return cls(ChannelStatistics.measure(x), ChannelStatistics.measure(y))
 
     def encode_input(self, x: Tensor) -> Tensor:
-        mean, std = self.input.broadcast_to(x)
-        return (x - mean) / std
+        return self.input.encode(x)
 
     def encode_target(self, y: Tensor) -> Tensor:
-        mean, std = self.target.broadcast_to(y)
-        return (y - mean) / std
+        return self.target.encode(y)
 
     def decode_target(self, y: Tensor) -> Tensor:
-        mean, std = self.target.broadcast_to(y)
-        return y * std + mean
+        return self.target.decode(y)
 
     def to_dict(self) -> dict[str, list[float]]:
         return {

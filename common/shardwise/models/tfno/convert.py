@@ -1,9 +1,10 @@
-"""Conversion to and from neuraloperator's own model, with equal predictions."""
+"""Conversion to and from neuraloperator's own model, which predicts the same or refuses the grid."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
+from shardwise.models.tfno.fourier import kept_modes
 from shardwise.models.tfno.model import TFNO, FourierLayer
-from shardwise.models.tfno.spectral import SpectralConv, TuckerSpectralConv
+from shardwise.models.tfno.spectral import SpectralConv, TuckerSpectralConv, shifts, windows
 from shardwise.options.tfno import TFNOConfig
 
 if TYPE_CHECKING:
@@ -20,16 +22,23 @@ if TYPE_CHECKING:
 
 
 def to_neuralop(model: TFNO) -> neuralop.models.TFNO:
-    """A stock model with a float32 copy of the weights of `model`, which must not be sharded."""
+    """A stock model with a float32 copy of the weights of `model`, which must not be sharded.
+
+    It raises an error on a grid where neuraloperator would compute another function than `model` does.
+    """
     import neuralop.models
 
     options = dataclasses.asdict(model.config)
+    frequency_shift = options.pop("frequency_shift")
     options["factorization"] = "Tucker" if model.config.factorization == "tucker" else None
     with torch.random.fork_rng(devices=[]):  # the initial weights are discarded, so leave the generator as it is
         stock = neuralop.models.TFNO(in_channels=model.in_channels, out_channels=model.out_channels, **options)
     with torch.no_grad():
         for ours, theirs in _matching_views(model, stock):
             theirs.copy_(ours)
+    stock.shardwise_frequency_shift = frequency_shift  # for the way back
+    if frequency_shift != "odd_grids":
+        stock.fno_blocks.convs[0].register_forward_pre_hook(partial(_refuse_other_function, frequency_shift))
     return stock.to(next(model.parameters()).device).train(model.training)
 
 
@@ -47,6 +56,7 @@ def from_neuralop(stock: neuralop.models.FNO) -> TFNO:
         factorization=stock.factorization,
         rank=stock.rank if _is_tucker(stock) else TFNOConfig.rank,
         domain_padding=None if stock.domain_padding is None else stock.domain_padding.domain_padding,
+        frequency_shift=getattr(stock, "shardwise_frequency_shift", "odd_grids"),
     )
     with torch.random.fork_rng(devices=[]):
         model = TFNO(config, stock.in_channels, stock.out_channels)
@@ -54,6 +64,19 @@ def from_neuralop(stock: neuralop.models.FNO) -> TFNO:
         for ours, theirs in _matching_views(model, stock):
             ours.copy_(theirs)
     return model.to(next(stock.parameters()).device).train(stock.training)
+
+
+def _refuse_other_function(frequency_shift: str | None, conv: Any, inputs: tuple[Tensor, ...]) -> None:
+    grid, stored = inputs[0].shape[2:], conv.n_modes
+    modes = kept_modes(grid, stored)
+    ours, theirs = ((shifts(rule, grid), windows(rule, stored, modes)) for rule in (frequency_shift, "odd_grids"))
+    if ours != theirs:
+        sides = "odd, and at least model.n_modes" if frequency_shift == "always" else "even"
+        raise ShardwiseError(
+            f"neuraloperator 2.0.0 would give a wrong result on this grid ({'x'.join(map(str, grid))}, as padded): "
+            "it shifts frequencies along odd axes, unlike the model that these weights are from. "
+            f"Use Shardwise's TFNO, or a grid whose sides before the last are {sides}."
+        )
 
 
 def _is_tucker(stock: neuralop.models.FNO) -> bool:

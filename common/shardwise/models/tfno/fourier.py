@@ -29,15 +29,15 @@ def to_spectrum(field: Tensor, modes: Sequence[int]) -> Tensor:
     *grid, batch, channels = field.shape
     if _prefers_fft(modes, batch):
         return _fft(field, modes)
-    return _by_matrices(field, grid, modes, False, (2, *modes, batch, channels))
+    return _by_matrices(field, grid, modes, [0] * len(grid), False, (2, *modes, batch, channels))
 
 
-def to_field(spectrum: Tensor, grid: Sequence[int]) -> Tensor:
-    """The real field on `grid` that has these coefficients and no others."""
+def to_field(spectrum: Tensor, grid: Sequence[int], shifts: Sequence[int]) -> Tensor:
+    """The real field on `grid` that has only these coefficients, with each axis's frequencies lowered by its shift."""
     _, *modes, batch, channels = spectrum.shape
     if _prefers_fft(modes, batch):
-        return _inverse_fft(spectrum, grid)
-    return _by_matrices(spectrum, grid, modes, True, (*grid, batch, channels))
+        return _inverse_fft(spectrum, grid, shifts)
+    return _by_matrices(spectrum, grid, modes, shifts, True, (*grid, batch, channels))
 
 
 def _prefers_fft(modes: Sequence[int], batch: int) -> bool:
@@ -45,23 +45,26 @@ def _prefers_fft(modes: Sequence[int], batch: int) -> bool:
 
 
 def _by_matrices(
-    values: Tensor, grid: Sequence[int], modes: Sequence[int], inverse: bool, shape: Sequence[int]
+    values: Tensor,
+    grid: Sequence[int],
+    modes: Sequence[int],
+    shifts: Sequence[int],
+    inverse: bool,
+    shape: Sequence[int],
 ) -> Tensor:
     """At each stage, the axes in front of the transformed one are on the grid and those behind it are modes."""
     last = len(grid) - 1
     axes = range(last + 1) if inverse else range(last, -1, -1)
     matrices = [
-        constant(_dft_matrix, grid[axis], modes[axis], axis == last, inverse, values.dtype, values.device)
+        constant(_dft_matrix, grid[axis], modes[axis], shifts[axis], axis == last, inverse, values.dtype, values.device)
         for axis in axes
     ]
     return along_axes(values, matrices, [math.prod(grid[:axis]) for axis in axes], shape)
 
 
-def _frequencies(size: int, count: int, inverse: bool, device: torch.device) -> Tensor:
+def _frequencies(size: int, count: int, shift: int, device: torch.device) -> Tensor:
     """Where the kept modes lie in the full spectrum of an axis that is not halved."""
-    # neuraloperator undoes its fftshift with another fftshift, which on an odd axis lowers every frequency by one.
-    lowest = -(count // 2) - (size % 2 if inverse else 0)
-    return (torch.arange(count, device=device) + lowest) % size
+    return (torch.arange(count, device=device) - count // 2 - shift) % size
 
 
 def _mirrored(size: int, count: int, device: torch.device) -> Tensor:
@@ -69,9 +72,11 @@ def _mirrored(size: int, count: int, device: torch.device) -> Tensor:
     return 2 * torch.arange(count, device=device) % size != 0
 
 
-def _dft_matrix(size: int, count: int, halved: bool, inverse: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _dft_matrix(
+    size: int, count: int, shift: int, halved: bool, inverse: bool, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """Maps (point, part) to (part, mode), or back. The points of the halved axis are real, so they have one part."""
-    frequencies = torch.arange(count, device=device) if halved else _frequencies(size, count, inverse, device)
+    frequencies = torch.arange(count, device=device) if halved else _frequencies(size, count, shift, device)
     angles = (frequencies[:, None] * torch.arange(size, device=device) % size).double() * (-2 * math.pi / size)
     cos, sin = angles.cos(), angles.sin()
     matrix = torch.stack([torch.stack([cos, -sin], dim=-1), torch.stack([sin, cos], dim=-1)])
@@ -88,16 +93,16 @@ def _fft(field: Tensor, modes: Sequence[int]) -> Tensor:
     signals = _Transpose.apply(field.reshape(-1, batch * channels)).view(batch, channels, *grid)
     values = torch.view_as_complex(_TruncatedRealFFT.apply(signals, modes[-1]))
     for axis in range(len(grid) - 1):
-        kept = _frequencies(grid[axis], modes[axis], False, field.device)
+        kept = _frequencies(grid[axis], modes[axis], 0, field.device)
         values = torch.fft.fft(values, dim=axis + 2, norm="forward").index_select(axis + 2, kept)
     return torch.view_as_real(values).movedim((-1, 0, 1), (0, -2, -1))
 
 
-def _inverse_fft(spectrum: Tensor, grid: Sequence[int]) -> Tensor:
+def _inverse_fft(spectrum: Tensor, grid: Sequence[int], shifts: Sequence[int]) -> Tensor:
     _, *modes, batch, channels = spectrum.shape
     values = torch.complex(*spectrum.movedim((-2, -1), (1, 2)).contiguous().unbind())
     for axis in range(len(grid) - 1):
-        kept = _frequencies(grid[axis], modes[axis], True, values.device)
+        kept = _frequencies(grid[axis], modes[axis], shifts[axis], values.device)
         full = values.new_zeros(batch, channels, *grid[: axis + 1], *modes[axis + 1 :])
         values = torch.fft.ifft(full.index_copy_(axis + 2, kept, values), dim=axis + 2, norm="forward")
     signals = _inverse_real_fft(values.real, values.imag, grid[-1])

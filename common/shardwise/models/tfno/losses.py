@@ -1,4 +1,8 @@
-"""neuraloperator's relative errors, as means over the batch and the channels of (batch, channels, *grid) tensors."""
+"""neuraloperator's relative errors, as means over the batch and the channels of (batch, channels, *grid) tensors.
+
+They are the same in any units. An all-zero target has no relative error: it counts as 1, or as 0 if the prediction is
+zero too, and gives no gradient.
+"""
 
 from collections.abc import Callable
 
@@ -21,7 +25,13 @@ def relative_h1(prediction: Tensor, target: Tensor) -> Tensor:
 def _relative(norm: Callable[[Tensor], Tensor], prediction: Tensor, target: Tensor) -> Tensor:
     # Not neuraloperator's own losses: their import shows in a launch's time, and their many operations in a step's.
     prediction, target = _comparable(prediction, target)
-    return (norm(prediction - target) / (norm(target) + 1e-8)).mean()
+    grid = tuple(range(2, target.ndim))
+    # In units of the target's peak, so that no square underflows or overflows.
+    peak = target.detach().abs().amax(grid, keepdim=True)
+    is_zero = peak == 0
+    unit, is_zero = peak.masked_fill(is_zero, torch.inf), is_zero.flatten(1)
+    errors = norm((prediction - target) / unit) / (norm(target / unit) + is_zero)
+    return (errors + (is_zero & prediction.any(grid))).mean()
 
 
 def _l2_norm(field: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from shardwise.options.tfno import TFNOConfig
 
 
 class TFNO(nn.Module):
-    """Maps (batch, in_channels, *grid) to (batch, out_channels, *grid) on any grid, as `neuralop.models.TFNO` does."""
+    """Maps (batch, in_channels, *grid) to (batch, out_channels, *grid) on any grid, like `neuralop.models.TFNO`."""
 
     _no_split_modules: ClassVar[list[str]] = ["FourierLayer", "PointwiseMLP"]
 
@@ -76,9 +76,9 @@ class FourierLayer(nn.Module):
         self.is_last = is_last
         self.dropout = config.channel_mlp_dropout
         self.spectral: SpectralConv = (
-            TuckerSpectralConv(width, config.stored_modes, config.rank)
+            TuckerSpectralConv(width, config.stored_modes, config.rank, config.frequency_shift)
             if config.factorization == "tucker"
-            else DenseSpectralConv(width, config.stored_modes)
+            else DenseSpectralConv(width, config.stored_modes, config.frequency_shift)
         )
         self.skip_weight, _ = _linear_parameters(width, width)
         self.bias = nn.Parameter(torch.randn(width) * width**-0.5)
