@@ -9,6 +9,7 @@ import shutil
 import struct
 import sys
 import tarfile
+import zlib
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ from torchvision.transforms import functional as stock
 
 from shardwise.data.images import ImageConfig, ImageFormat, Transform, load_images, store
 from shardwise.data.images.pixels import Encoded, decode
+from shardwise.data.images.unlabelled import read_images
 from shardwise.errors import ShardwiseError
 from shardwise.predict.images import predict
 from shardwise.tables import csv_text
@@ -53,6 +55,10 @@ def encode(image, format="PNG", **options):
     file = io.BytesIO()
     (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, format, **options)
     return file.getvalue()
+
+
+def read(data, channels, size):
+    return decode(Encoded("x", data), channels, size, {"integer": 65535, "float": 1})
 
 
 def put(path, data):
@@ -122,23 +128,23 @@ def palette():
     ids=["grey", "bits", "rgba", "grey-alpha", "palette", "16-bit", "float", "cmyk", "sliver"],
 )
 def test_every_mode_is_read_as_it_looks(data, colour):
-    pixels = decode(Encoded("x", data), 3, 6)
+    pixels = read(data, 3, 6)
     assert pixels.shape == (3, 6, 6)
     assert np.abs(pixels.transpose(1, 2, 0) - np.array(colour)).max() <= 1
-    assert abs(decode(Encoded("x", data), 1, 6).mean() - np.dot(colour, [0.299, 0.587, 0.114])) <= 1
+    assert abs(read(data, 1, 6).mean() - np.dot(colour, [0.299, 0.587, 0.114])) <= 1
 
 
 def test_a_photo_is_turned_upright():
     upright, exif = noise(8, 8, 3), Image.Exif()
     exif[0x0112] = 6
-    assert (decode(Encoded("x", encode(np.rot90(upright), exif=exif)), 3, 8) == upright.transpose(2, 0, 1)).all()
+    assert (read(encode(np.rot90(upright), exif=exif), 3, 8) == upright.transpose(2, 0, 1)).all()
 
 
 @pytest.mark.parametrize("shape", [(50, 31), (20, 67), (7, 9), (40, 40)])
 def test_reading_is_torchvisions_resize_and_centre_crop(shape):
     image = Image.fromarray(noise(*shape, 3))
     expected = stock.pil_to_tensor(stock.center_crop(stock.resize(image, 16), 16)).int().numpy()
-    assert np.abs(decode(Encoded("x", encode(image)), 3, 16) - expected).max() <= 1
+    assert np.abs(read(encode(image), 3, 16) - expected).max() <= 1
 
 
 def test_an_untidy_folder(tmp_path):
@@ -217,6 +223,181 @@ def test_the_cache_follows_the_files_and_the_fingerprint_their_contents(tmp_path
         assert load(root).fingerprint == first.fingerprint != load(root, validation_fraction=0.3).fingerprint
     put(root / "cat/0.png", encode(noise(8, 8, 3, seed=999)))
     assert load(root).fingerprint != first.fingerprint
+
+
+def test_a_streamed_fingerprint_covers_contents_and_labels_and_is_remembered(tmp_path, monkeypatch):
+    for label, name in enumerate(["cat", "dog"]):
+        for number in range(10):  # of one size, and named alike in both classes
+            put(tmp_path / name / f"{number}.bmp", encode(noise(8, 8, 3, seed=10 * label + number), "BMP"))
+    first = load(tmp_path, memory_gb=0).fingerprint
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "file_contents", None)
+        patch.setattr(Image, "open", None)
+        assert load(tmp_path, memory_gb=0).fingerprint == first
+    for old, new in [("cat", "x"), ("dog", "cat"), ("x", "dog")]:
+        (tmp_path / old).rename(tmp_path / new)
+    swapped = load(tmp_path, memory_gb=0).fingerprint
+    put(tmp_path / "cat/0.bmp", encode(noise(8, 8, 3, seed=99), "BMP"))
+    assert len({first, swapped, load(tmp_path, memory_gb=0).fingerprint}) == 3
+
+
+def test_fingerprints_are_those_that_stored_runs_have():
+    stored, format = Path(__file__).parent / "stored", ImageFormat(1, 28, (0.1307,), (0.3081,))
+    assert (
+        load(stored / "data/images", format, memory_gb=0).fingerprint.in_format_1()
+        == "xxh3-9de104da5491bd3aaccc616d14f1fac5"
+    )
+    assert load(stored / "data/images", format).fingerprint == "xxh3-f8d4938072c1763498819539c2c5a7d9"
+    assert load(None, format, generated_train_samples=20).fingerprint == "xxh3-4a5c796808060e99d13dd9354795a179"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "training_set val_set test_set",
+        "TrainSet ValSet TestSet",
+        "seg_train/seg_train seg_val/seg_val seg_test/seg_test",
+        "train2017 eval holdout",
+        "Training valdata Testing",
+        "train pets_dev held-out",
+    ],
+)
+def test_split_names_in_any_spelling(tmp_path, names, caplog):
+    for name, count in zip(names.split(), (10, 2, 3), strict=True):
+        class_folders(tmp_path / "folders" / name, count)
+        parquet(tmp_path / "tables" / f"{Path(name).name}.parquet", ["cat", "dog"] * count)
+    for images in (load(tmp_path / "folders"), load(tmp_path / "tables")):
+        assert (images.classes, lengths(images)) == (["cat", "dog"], (20, 4, 6))
+    assert "Not using" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "names", ["learn exam", "a/a b/b", "training_set exam", "seg_train other", "val_set test_set", "train1 train2"]
+)
+def test_splits_never_become_the_classes(tmp_path, names):
+    for name in names.split():
+        class_folders(tmp_path / name)
+    with pytest.raises(ShardwiseError, match=f" {Path(names.split()[0]).name}/|test_set/ but no train"):
+        load(tmp_path)
+
+
+def test_splits_without_class_folders_are_refused(tmp_path):
+    with pytest.raises(ShardwiseError, match="has no class"):
+        load(class_folders(tmp_path, classes=["training_set", "test_set"]))
+
+
+@pytest.mark.parametrize(
+    "classes", ["test_tube train training_shoes", "test_tube/glass training_shoes/red", "cat/images dog/images"]
+)
+def test_classes_may_look_like_splits(tmp_path, classes):
+    images = load(class_folders(tmp_path, classes=classes.split()))
+    assert images.classes == [name.split("/")[0] for name in classes.split()]
+
+
+def test_what_is_not_used_is_named_at_every_start(tmp_path, caplog):
+    for name in ("train", "test", "train2", "extra"):
+        class_folders(tmp_path / "a" / name)
+        parquet(tmp_path / "b" / f"{name}.parquet", ["cat", "dog"] * 10)
+    put(tmp_path / "a/train/cat/scan.dcm", b"")
+    parquet(tmp_path / "b/val.parquet", [-1])
+    for folder, names in 2 * [("a", "extra, train2, scan.dcm,"), ("b", "extra.parquet train2.parquet val.parquet")]:
+        caplog.clear()
+        assert lengths(load(tmp_path / folder)) == (19, 1, 20)
+        assert all(name in caplog.text.replace(": not", ",") for name in names.split())
+    caplog.clear()
+    assert len(list(read_images(tmp_path / "a", COLOUR))) == 80
+    assert "scan.dcm" in caplog.text
+
+
+def test_options_without_effect_are_named(tmp_path, caplog):
+    for name in SPLITS:
+        class_folders(tmp_path / name, 2)
+    load(tmp_path, generated_train_samples=5, workers=0)
+    assert "no effect" not in caplog.text
+    load(tmp_path, validation_fraction=0.3, workers=2)
+    assert "data.validation_fraction 0.3 has no effect" in caplog.text
+    assert "data.workers 2 has no effect" in caplog.text
+
+
+def test_a_class_in_two_unicode_forms_is_one(tmp_path):
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    for split, names in {"train": [composed, decomposed, "tea"], "test": [composed, "tea"]}.items():
+        class_folders(tmp_path / "a" / split, classes=names)
+        parquet(tmp_path / "b" / f"{split}.parquet", names * 10)
+    for images in (load(tmp_path / "a"), load(tmp_path / "b")):
+        assert images.classes == [decomposed, "tea"]
+        assert Counter(images.test.tensors[1].tolist()) == {0: 10, 1: 10}
+
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+def deep(values):
+    """A float or 32-bit TIFF, or a 16-bit PNG. Pillow cannot write one in colour."""
+    if values.ndim == 2:
+        return encode(values, "PNG" if values.dtype == np.uint16 else "TIFF")
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def deep_folders(root, values):
+    for name in ("train/a/0", "train/a/1", "train/b/0", "train/b/1", "test/a/0"):
+        put(root / f"{name}.png", deep(values))
+    return root
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+@pytest.mark.parametrize(
+    ("white", "dtype", "channels"),
+    [
+        *[(2**bits - 1, np.uint16, channels) for bits in (8, 10, 12, 14, 16) for channels in (1, 3)],
+        (2**20 - 1, np.int32, 1),
+        *[(white, np.float32, 1) for white in (0.01, 1, 1.02, 255, 3000)],
+    ],
+)
+def test_deep_images_keep_their_picture_and_brightness_in_training_and_predict(
+    tmp_path, white, dtype, channels, memory_gb
+):
+    picture = RAMP if channels == 1 else np.stack([RAMP, RAMP.T, 1 - RAMP], 2)
+    format = ImageFormat(channels, 8, (0.5,), (0.5,))
+    deep_folders(tmp_path, (picture * white).astype(dtype))
+    dark = put(tmp_path / "test/b/0.png", deep((picture * white / 20).astype(dtype)))
+    test = load(tmp_path, format, memory_gb=memory_gb).test
+    expected = np.atleast_3d(picture).transpose(2, 0, 1) * 255
+    assert np.abs(test[0][0].numpy() - expected).max() <= 1
+    assert np.abs(test[1][0].numpy() - expected / 20).max() <= 1
+    ((_, pixels),) = read_images(dark, ImageFormat.from_dict(json.loads(json.dumps(format.to_dict()))))
+    assert (pixels == test[1][0].numpy()).all()
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+@pytest.mark.parametrize(
+    ("usual", "odd", "dtype", "message"),
+    [
+        (RAMP, RAMP - 0.5, np.float32, "values from -0.5 to 0.5"),
+        (RAMP, RAMP * np.nan, np.float32, "NaN"),
+        (RAMP, RAMP * 255, np.float32, "nearly black"),
+        (RAMP * 4095, RAMP * 65535, np.uint16, "nearly black"),
+        (RAMP * 3000, RAMP * 3000 - 1000, np.int32, "values from -1000"),
+    ],
+)
+def test_values_that_one_scale_cannot_show_are_refused(tmp_path, usual, odd, dtype, message, memory_gb):
+    put(deep_folders(tmp_path, usual.astype(dtype)) / "test/b/odd.png", deep(odd.astype(dtype)))
+    with pytest.raises(ShardwiseError, match=rf"\A\S+odd\.png.*{message}"):
+        load(tmp_path, memory_gb=memory_gb)
+
+
+def test_predict_refuses_a_scale_that_the_model_does_not_know(tmp_path, caplog):
+    twelve, sixteen = (put(tmp_path / f"{top}.png", deep((RAMP * top).astype(np.uint16))) for top in (4095, 65535))
+    assert next(read_images(sixteen, ImageFormat(1, 8, (0,), (1,))))[1].max() == 255
+    with pytest.raises(ShardwiseError, match=r"4095\.png .*no scale"):
+        next(read_images(twelve, ImageFormat(1, 8, (0,), (1,))))
+    with pytest.raises(ShardwiseError, match=r"65535\.png .*4095 as white"):
+        next(read_images(sixteen, ImageFormat(1, 8, (0,), (1,), {"integer": 4095})))
+    assert next(read_images(twelve, ImageFormat(1, 8, (0,), (1,), {"integer": 65535})))[1].max() == 16
+    assert "nearly black" in caplog.text
 
 
 def test_a_damaged_cache_entry_is_named(tmp_path, monkeypatch):

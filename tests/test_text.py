@@ -99,6 +99,8 @@ def test_files_as_people_save_them(folder, tmp_path, monkeypatch, encode, block)
         "ptb.train.txt ptb.valid.txt ptb.test.txt",
         "Train.TXT VAL.txt Test.txt",
         "train dev test",
+        "TrainSet.txt eval.txt holdout.txt",
+        "train2.txt valset.txt Testing.txt",
         "news_train.txt news.validation test-set.txt",
     ],
 )
@@ -144,6 +146,36 @@ def test_a_bad_file_is_named(folder, contents, message):
     (folder / "valid.txt").write_bytes(contents)
     with pytest.raises(ShardwiseError, match=rf"valid\.txt {message}"):
         load(folder)
+
+
+@pytest.mark.parametrize("bad", [b"\xe9", b"\0"])
+def test_a_bad_byte_is_placed(folder, bad):
+    before = b"\xef\xbb\xbf" + "café au lait\r\n".encode() * 100_000 + b"caf"
+    (folder / "train.txt").write_bytes(before + bad + b" noir\n")
+    with pytest.raises(ShardwiseError, match=f"line 100001 has the byte 0x{bad.hex()}, at offset {len(before)} "):
+        load(folder)
+
+
+def test_a_bad_byte_in_a_table_is_placed(folder):
+    (folder / "test.txt").unlink()
+    write_table(pa.table({"text": pa.array([b"tea", b"caf\xe9"]).view(pa.string())}), folder / "test.parquet")
+    with pytest.raises(ShardwiseError, match=r"test\.parquet#1 .*0xe9 at offset 3"):
+        load(folder)
+
+
+def test_files_that_are_not_used_are_named(folder, caplog):
+    first = load(folder)
+    assert "Not using" not in caplog.text
+    for name in ("train2.txt", "extra.txt", "test.txt.gz"):
+        (folder / name).write_text("more words")
+    assert load(folder).fingerprint == first.fingerprint
+    assert all(name in caplog.text for name in ("train2.txt", "extra.txt", "test.txt.gz"))
+
+
+def test_untouched_files_are_not_hashed_again_and_stored_runs_keep_their_fingerprint(folder, monkeypatch):
+    assert load(folder).fingerprint == "xxh3-b698860ffd8c7804800ceb58ec010f07"
+    monkeypatch.setattr("shardwise.data.text.files.file_contents", None)
+    assert load(folder).vocabulary == VOCABULARY
 
 
 def test_a_bad_folder_is_refused(folder):

@@ -52,6 +52,16 @@ def unreadable(path: Path | str, error: OSError) -> ShardwiseError:
     return ShardwiseError(f"{path} cannot be read: {error.strerror or error}.")
 
 
+def unused(files: Iterable[str], used: Iterable[Path | str], root: Path) -> set[str]:
+    """Return those of `root`'s files that are not `used`. A folder of which nothing is used stands for its files."""
+    paths = set(map(str, used))
+    if not (others := [file for file in files if file not in paths]):
+        return set()
+    folders = {Path(folder) for folder in {path.rpartition(os.sep)[0] for path in paths}} | {root}
+    busy = {above for folder in folders for above in (folder, *folder.parents)}
+    return {str(next(path for path in (Path(file), *Path(file).parents) if path.parent in busy)) for file in others}
+
+
 def report_unused(paths: Iterable[Path | str], reason: str) -> None:
     """Name the files and folders that the user gave and that are not read. Every reader of a folder calls this."""
     names = sorted(str(path) for path in paths if not Path(path).name.lower().startswith(_DOCUMENTS))

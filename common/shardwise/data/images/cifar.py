@@ -9,8 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Part, Source, Split
+from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Part, Source
 from shardwise.data.listing import unreadable
+from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
 
 ARCHIVE = "cifar-10-python.tar.gz"

@@ -1,7 +1,7 @@
 """The images that a model expects. A run stores this, so that `predict` prepares them as training did."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from shardwise.errors import ShardwiseError
@@ -18,6 +18,8 @@ class ImageFormat:
     mean: tuple[float, ...]
     """Of pixels from 0 to 1: one number, or one for each channel. So is `std`."""
     std: tuple[float, ...]
+    whites: dict[str, float] = field(default_factory=dict, compare=False)
+    """The value that is white in "integer" and "float" images of more than 8 bits. `load_images` fills this in."""
 
     def __post_init__(self) -> None:
         if self.channels not in (1, 3):
@@ -31,8 +33,10 @@ class ImageFormat:
             raise ShardwiseError(f"The images' std must be above 0, not {self.std}.")
 
     def to_dict(self) -> dict[str, Any]:
-        return {"channels": self.channels, "size": self.size, "mean": list(self.mean), "std": list(self.std)}
+        values = {"channels": self.channels, "size": self.size, "mean": list(self.mean), "std": list(self.std)}
+        return values | {"whites": dict(self.whites)} if self.whites else values
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(values["channels"], values["size"], tuple(values["mean"]), tuple(values["std"]))
+        whites = dict(values.get("whites", {}))
+        return cls(values["channels"], values["size"], tuple(values["mean"]), tuple(values["std"]), whites)

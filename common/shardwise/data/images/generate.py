@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardwise.data.images.sets import Prepared
-from shardwise.data.images.source import Split
+from shardwise.data.splits import Split
 
 VERSION = 1  # stands for the pixels in the fingerprint: raise it with any change to them
 WAVES = np.array([(0, 1), (1, 0), (0, 3), (3, 0), (1, 1), (3, 3), (0, 6), (6, 0), (6, 6), (1, 6)])  # down, across

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardwise.data.images.source import Split
+from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
 
 TEST_FRACTION = 0.1

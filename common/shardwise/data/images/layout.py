@@ -8,11 +8,12 @@ from pathlib import Path
 from shardwise.data.images import cifar
 from shardwise.data.images.folders import folder_source
 from shardwise.data.images.idx import idx_source, is_idx
-from shardwise.data.images.parquet import is_parquet, parquet_source, split_of
+from shardwise.data.images.parquet import is_parquet, parquet_source
 from shardwise.data.images.pixels import is_image
-from shardwise.data.images.source import Source, Split
+from shardwise.data.images.source import Source
 from shardwise.data.images.stock import Stock
-from shardwise.data.listing import walk
+from shardwise.data.listing import report_unused, unused, walk
+from shardwise.data.splits import by_split, usual_split
 from shardwise.errors import ShardwiseError
 
 MAX_FILES = 2_000_000  # every rank lists them all
@@ -27,19 +28,31 @@ def find_source(path: Path, stock: Stock) -> Source:
     files = list(islice(walk(path), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise ShardwiseError(f"data.path {path} holds more than the limit of {MAX_FILES:,} files.")
+    source = _folder_source(path, files, stock)
+    if len(source.files) < len(files):
+        # torchvision keeps the packed files beside the unpacked ones.
+        packed = {f"{file}.gz" for file in source.files[:4]} | {str(path / cifar.ARCHIVE)}
+        others = unused((file for file in files if file not in packed), source.files, path)
+        report_unused(others, "not among the images or tables of train, val and test")
+    return source
+
+
+def _folder_source(path: Path, files: list[str], stock: Stock) -> Source:
     images = list(filter(is_image, files))
     others = [Path(file) for file in filterfalse(is_image, files)]
     if source := _torchvision_source(path, others, stock):
         return source
-    tables: dict[Split | None, list[Path]] = defaultdict(list)
-    for file in filter(is_parquet, others):
-        tables[split_of(file, path)].append(file)
-    if "train" in tables:
-        return parquet_source({split: paths for split, paths in tables.items() if split})
+    names = {file: file.relative_to(path).as_posix() for file in filter(is_parquet, others)}
+    tables = by_split(names)
+    if "train" in tables and (not images or usual_split(names[tables["train"][0]])):
+        return parquet_source(tables)
     if images:
         return folder_source(path, images)
-    if list(tables) == [None]:
-        return parquet_source({"train": tables[None]})
+    if names and not tables:
+        return parquet_source({"train": list(names)})
+    if tables:
+        found = ", ".join(names[paths[0]] for paths in tables.values())
+        raise ShardwiseError(f"data.path {path} has {found} but no training table: name that train.parquet.")
     raise ShardwiseError(f"data.path {path} holds no training images. It must be {LAYOUTS}.")
 
 

@@ -3,19 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import xxhash
 from torch.utils.data import TensorDataset
 
 from shardwise.cores import local_ranks, usable_cores
+from shardwise.data.idle_options import report_idle
 from shardwise.data.images.download import download
 from shardwise.data.images.format import ImageFormat
 from shardwise.data.images.generate import generate
 from shardwise.data.images.holdout import choose_rows
 from shardwise.data.images.layout import find_source
 from shardwise.data.images.sets import Streamed
-from shardwise.data.images.source import SPLITS
 from shardwise.data.images.stock import STOCKS
 from shardwise.data.images.store import prepare
+from shardwise.data.splits import SPLITS
+from shardwise.fingerprint import Fingerprint, fingerprint
 from shardwise.options.images import ImageConfig
 
 MOST_DEFAULT_WORKERS = 8
@@ -34,19 +35,26 @@ class Images:
     description: str
     """One line for the log."""
     fingerprint: str
-    """Equal for the same pixels, labels and splits under any path. Streamed files count by name and size."""
+    """Equal for the same pixels, labels and splits under any path. Streamed files count by their bytes."""
 
 
 def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format: ImageFormat) -> Images:
-    """Every rank calls this. `stock` is what to download, or to imitate, when there is no path."""
+    """Every rank calls this. `stock` is what to download, or to imitate, when there is no path.
+
+    The scale of images of more than 8 bits is written into `format.whites`, so that it is exported with the model.
+    """
     own = STOCKS[stock]
     if config.path is None and config.generated_train_samples is not None:
         origin, side = "Images generated from patterns", min(own.side, format.size)
         prepared = generate(config.generated_train_samples, config.generated_test_samples, format.channels, side)
+        report_idle(config, "memory_gb", "generated images are always in memory")
     else:
+        if config.path is None:
+            report_idle(config, "generated_test_samples", "data.generated_train_samples is not set")
         origin = f"Images from {config.path}" if config.path else own.name
         prepared = prepare(find_source(config.path or download(own), own), format, config.memory_gb)
 
+    format.whites.update(prepared.whites)
     chosen = choose_rows(prepared.labels, config.validation_fraction)
     train, validation, test = (prepared.dataset(*chosen[split]) for split in SPLITS)
     workers = 0 if not prepared.streamed else _default_workers() if config.workers is None else config.workers
@@ -59,7 +67,18 @@ def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format:
         notes.append(f"{' and '.join(held)} images held out of the training set")
     if chosen["test"][0] == "validation":
         notes.append("the given validation split is the test set")
-    identity = f"{prepared.digest} {prepared.channels} {prepared.side} {len(validation)} {len(test)}"
+    if chosen["validation"][0] != "train":
+        report_idle(config, "validation_fraction", "the data have validation and test images of their own")
+    if config.workers and not prepared.streamed:
+        report_idle(config, "workers", "the images are in memory")
+    notes += [f"{white:g} is white in {kind} images" for kind, white in prepared.whites.items()]
+
+    def identity(digest: str) -> str:
+        return fingerprint([f"{digest} {prepared.channels} {prepared.side} {len(validation)} {len(test)}"])
+
+    current, digest = identity(prepared.digest), prepared.digest
+    if isinstance(digest, Fingerprint):
+        current = Fingerprint(current, in_format_1=lambda: identity(digest.in_format_1()))
     return Images(
         train=train,
         validation=validation,
@@ -67,7 +86,7 @@ def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format:
         classes=prepared.classes,
         workers=workers,
         description=f"{origin}: {'; '.join(notes)}",
-        fingerprint=f"xxh3-{xxhash.xxh3_128_hexdigest(identity.encode())}",
+        fingerprint=current,
     )
 
 

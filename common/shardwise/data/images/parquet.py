@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.data.images.pixels import Encoded
-from shardwise.data.images.source import SPLIT_BY_NAME, Contents, Part, Source, Split, numbered_classes, unseen_class
+from shardwise.data.images.source import Contents, Part, Source, class_key, numbered_classes, unseen_class
 from shardwise.data.listing import unreadable
+from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
 
 IMAGE_COLUMNS = ("img", "image")
@@ -43,12 +44,6 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet"
 
 
-def split_of(path: Path, root: Path) -> Split | None:
-    """By the file's name, as in train-00000-of-00001.parquet, or else by its folder's, as in train/0000.parquet."""
-    words = re.split(r"[-_. /]", path.relative_to(root).as_posix().lower())
-    return next((SPLIT_BY_NAME[word] for word in reversed(words) if word in SPLIT_BY_NAME), None)
-
-
 def parquet_source(files: dict[Split, list[Path]]) -> Source:
     for split, paths in files.items():
         if others := [path for path in paths if path.parent != paths[0].parent]:
@@ -61,17 +56,22 @@ def parquet_source(files: dict[Split, list[Path]]) -> Source:
 def _read(files: dict[Split, list[Path]]) -> Contents:
     first = files["train"][0]
     values = {split: [label for path in paths for label in _labels(path)] for split, paths in files.items()}
-    values = {split: labels for split, labels in values.items() if split == "train" or set(labels) != {UNLABELLED}}
-    classes = _class_names(first) or sorted({label for label in values["train"] if isinstance(label, str)})
-    numbers = {name: number for number, name in enumerate(classes)}
+    withheld = [split for split, labels in values.items() if split != "train" and set(labels) == {UNLABELLED}]
+    values = {split: labels for split, labels in values.items() if split not in withheld}
+    spellings: dict[str, str] = {}
+    for name in sorted({label for label in values["train"] if isinstance(label, str)}):
+        spellings.setdefault(class_key(name), name)
+    classes = _class_names(first) or list(spellings.values())
+    numbers = {class_key(name): number for number, name in enumerate(classes)}
     parts = {}
     for split, labels in values.items():
         origin = files[split][0]
-        if unseen := [label for label in labels if isinstance(label, str) and label not in numbers]:
+        if unseen := [label for label in labels if isinstance(label, str) and class_key(label) not in numbers]:
             raise unseen_class(origin, unseen[0], first)
-        numbered = [numbers[label] if isinstance(label, str) else label for label in labels]
+        numbered = [numbers[class_key(label)] if isinstance(label, str) else label for label in labels]
         parts[split] = Part(Rows(files[split]), np.array(numbered).astype(np.int64), origin)
-    return Contents(classes or numbered_classes(parts["train"]), parts)
+    unlabelled = [path.name for split in withheld for path in files[split]]
+    return Contents(classes or numbered_classes(parts["train"]), parts, unlabelled)
 
 
 def _labels(path: Path) -> list[int | str]:

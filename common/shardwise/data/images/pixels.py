@@ -1,13 +1,15 @@
 """From an image in any mode and size to a square of uint8 [C,H,W]. Training and `predict` share these rules."""
 
 import io
+import re
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from shardwise.errors import ShardwiseError
 
@@ -22,6 +24,16 @@ class Encoded(NamedTuple):
     name: str
     """The file's path, unless there are `data`."""
     data: bytes | None = None
+
+
+class Extremes(NamedTuple):
+    """The range of an image of more than 8 bits."""
+
+    name: str
+    kind: str
+    """Either integer or float."""
+    lowest: float
+    highest: float
 
 
 class BadImage(ShardwiseError):
@@ -45,12 +57,30 @@ def dimensions(encoded: Encoded) -> tuple[int, int]:
         return image.size
 
 
-def decode(encoded: Encoded, channels: int, size: int, *, enlarge: bool = True) -> np.ndarray:
+def extremes(encoded: Encoded) -> Extremes | None:
+    """Return the range of an image's values, or None, from the header alone, if it has 8 bits."""
+    with _opened(encoded) as image:
+        if not (kind := _deep_kind(image)):
+            return None
+        if len(image.getbands()) > 1:  # the high bytes tell how many bits are used
+            return Extremes(encoded.name, kind, 0, int(np.asarray(image)[..., :3].max()) << 8 | 255)
+        values = _grey_values(image)
+        if not np.isfinite(values).all():
+            raise ValueError("it has NaN or infinite values, which must be filled in")
+        return Extremes(encoded.name, kind, values.min().item(), values.max().item())
+
+
+def decode(
+    encoded: Encoded, channels: int, size: int, whites: Mapping[str, float], *, enlarge: bool = True
+) -> np.ndarray:
+    """Read an image. `whites` has the value that is white in integer and in float images of more than 8 bits."""
     with _opened(encoded) as image:
         side = size if enlarge else kept_side(*image.size, size)
         image.draft(None, (2 * side, 2 * side))  # a JPEG decodes several times faster at a fraction of its size
+        if kind := _deep_kind(image):
+            return _fit(_opaque(_eight_bit(image, encoded, whites[kind])), channels, side)
         ImageOps.exif_transpose(image, in_place=True)
-        return _fit(_opaque(_eight_bit(image)), channels, side)
+        return _fit(_opaque(image), channels, side)
 
 
 def fit_arrays(images: np.ndarray, channels: int, side: int) -> np.ndarray:
@@ -62,12 +92,14 @@ def fit_arrays(images: np.ndarray, channels: int, side: int) -> np.ndarray:
 
 
 @contextmanager
-def _opened(encoded: Encoded) -> Iterator[Image.Image]:
+def _opened(encoded: Encoded) -> Iterator[ImageFile.ImageFile]:
     file = encoded.name if encoded.data is None else io.BytesIO(encoded.data)
     try:
         # Pillow warns of odd metadata, which does not matter here.
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=FORMATS) as image:
             yield image
+    except ShardwiseError:
+        raise
     except UnidentifiedImageError as error:
         raise BadImage(f"{encoded.name} is damaged, or in none of the formats {', '.join(FORMATS)}.") from error
     except Exception as error:  # its decoders raise errors of many classes
@@ -75,13 +107,51 @@ def _opened(encoded: Encoded) -> Iterator[Image.Image]:
         raise BadImage(f"{encoded.name} cannot be read as an image: {reason}.") from error
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
-    if image.mode != "F" and not image.mode.startswith("I"):
+def _raw_mode(image: ImageFile.ImageFile) -> str:
+    """Pillow's name for how the file stores a pixel, such as RGB;16B. It is known until the image is loaded."""
+    arguments = image.tile[0].args if image.tile else ""
+    if isinstance(arguments, tuple) and arguments:
+        return "PPM;16B" if image.format == "PPM" and arguments[-1] == 65535 else str(arguments[0])
+    return str(arguments)
+
+
+def _deep_kind(image: ImageFile.ImageFile) -> str | None:
+    if image.mode == "F":
+        return "float"
+    return "integer" if image.mode.startswith("I") or _raw_mode(image).endswith((";16B", ";16L", ";16N")) else None
+
+
+def _grey_values(image: ImageFile.ImageFile) -> np.ndarray:
+    is_unsigned = _raw_mode(image) in ("I;32", "I;32B", "I;32N")  # Pillow holds these as signed too
+    ImageOps.exif_transpose(image, in_place=True)
+    return np.asarray(image).view(np.uint32) if is_unsigned else np.asarray(image)
+
+
+def _eight_bit(image: ImageFile.ImageFile, encoded: Encoded, white: float) -> Image.Image:
+    """Scale a deep image. Pillow's own conversion clips grey at 255, and keeps only the high bytes of colour."""
+
+    def scaled(values: np.ndarray) -> np.ndarray:
+        return (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+
+    if len(image.getbands()) == 1:
+        return Image.fromarray(scaled(_grey_values(image)))
+    mode = _raw_mode(image)
+    ImageOps.exif_transpose(image, in_place=True)
+    if white == 65535:
         return image
-    values = np.nan_to_num(np.asarray(image, np.float32))
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if not re.fullmatch("RGB[AX]?;16.", mode):
+        raise ValueError(f"its 16 bits hold values up to {white:g} only. Save it as 8-bit, or as a grey or RGB PNG")
+    # Read in the other byte order, the file gives its low bytes.
+    swapped = mode[:-1] + {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}[mode[-1]]
+    with _opened(encoded) as low:
+        low.tile = [
+            tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+            for tile in low.tile
+        ]
+        ImageOps.exif_transpose(low, in_place=True)
+        pixels = np.array(image)
+        pixels[..., :3] = scaled(pixels[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3])
+    return Image.fromarray(pixels)
 
 
 def _opaque(image: Image.Image) -> Image.Image:

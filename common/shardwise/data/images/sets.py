@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from shardwise.data.images.pixels import Encoded, decode
-from shardwise.data.images.source import Split
+from shardwise.data.splits import Split
 
 GATHERED_BYTES = 16 << 20
 
@@ -48,23 +48,24 @@ class Prepared:
     side: int
     digest: str
     streamed: bool = False
+    whites: dict[str, float] = field(default_factory=dict)
 
     def dataset(self, split: Split, rows: np.ndarray) -> "TensorDataset | Streamed":
         images, labels = self.images[split][rows], torch.from_numpy(self.labels[split][rows])
         if self.streamed:
-            return Streamed(images, labels, self.channels, self.side)
+            return Streamed(images, labels, self.channels, self.side, self.whites)
         return TensorDataset(torch.from_numpy(images), labels, torch.arange(len(rows)))
 
 
 class Streamed(Dataset):
     """`paths` is an array of bytes: a worker would copy a list's pages just by counting references to its items."""
 
-    def __init__(self, paths: np.ndarray, labels: Tensor, channels: int, side: int) -> None:
-        self._paths, self._labels, self._channels, self._side = paths, labels, channels, side
+    def __init__(self, paths: np.ndarray, labels: Tensor, channels: int, side: int, whites: dict[str, float]) -> None:
+        self._paths, self._labels, self._channels, self._side, self._whites = paths, labels, channels, side, whites
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        pixels = decode(Encoded(os.fsdecode(self._paths[index])), self._channels, self._side)
+        pixels = decode(Encoded(os.fsdecode(self._paths[index])), self._channels, self._side, self._whites)
         return torch.from_numpy(pixels.copy()), self._labels[index], torch.tensor(index)

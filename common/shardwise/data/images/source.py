@@ -1,27 +1,16 @@
 """What the readers of every layout deliver."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from shardwise.data.images.pixels import Encoded
+from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
 
-Split = Literal["train", "validation", "test"]
-SPLITS: tuple[Split, ...] = ("train", "validation", "test")
-SPLIT_BY_NAME: dict[str, Split] = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "dev": "validation",
-    "test": "test",
-    "testing": "test",
-}
 MAX_CLASSES = 100_000
 MAX_ARRAY_BYTES = 4 << 30  # of an IDX file or a CIFAR batch, which is read whole
 
@@ -52,6 +41,8 @@ class Contents:
     classes: list[str]
     parts: dict[Split, Part]
     """Always has "train"."""
+    unlabelled: Sequence[str] = ()
+    """Files that are left out because their labels are withheld."""
 
     def __post_init__(self) -> None:
         train = self.parts["train"]
@@ -74,6 +65,11 @@ class Source:
     read: Callable[[], Contents]
     can_stream: bool = False
     """Each image is a file of its own."""
+
+
+def class_key(name: str) -> str:
+    """Return what two names of one class share: macOS saves an accented letter as two characters, others as one."""
+    return unicodedata.normalize("NFC", name)
 
 
 def numbered_classes(train: Part) -> list[str]:

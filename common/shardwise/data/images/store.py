@@ -3,34 +3,36 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Buffer, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import xxhash
 from tqdm import tqdm
 
 from shardwise.cache import cache_folder, cached
 from shardwise.data.images.format import ImageFormat
-from shardwise.data.images.pixels import decode, dimensions, fit_arrays, kept_side
+from shardwise.data.images.pixels import Encoded, decode, dimensions, fit_arrays, kept_side
+from shardwise.data.images.scale import USUAL_WHITES, Whites, training_whites
 from shardwise.data.images.sets import Prepared, Stored
-from shardwise.data.images.source import SPLITS, Contents, Files, Part, Source
-from shardwise.data.listing import prefix, unreadable
+from shardwise.data.images.source import Contents, Files, Part, Source
+from shardwise.data.listing import report_unused
+from shardwise.data.splits import SPLITS
 from shardwise.errors import ShardwiseError
+from shardwise.fingerprint import Fingerprint, file_contents, fingerprint, remembered, stamp
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # part of the cache's names: raise it with any change to the pixels, the labels or their order
+VERSION = 2  # part of the cache's names: raise it with any change to the pixels, the labels or their order
 BLOCK_IMAGES = 256
 
 
 def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
     source = replace(source, read=cache(source.read))
-    stamp, sizes = _stamp_and_sizes(source.files)
-    name = f"images/v{VERSION}-{stamp}"
+    name = f"images/v{VERSION}-{stamp(source.files)}"
 
     def fits(count: int, side: int) -> bool:
         needed = count * format.channels * side**2 / 1e9
@@ -45,23 +47,9 @@ def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
     survey = cached(f"{name}-{format.size}.json", partial(_survey, source, format.size, fits))
     count, side = _from_cache(survey, lambda: json.loads(survey.read_text()))
     if not fits(count, side):
-        return _streamed(source, sizes, format.channels, side)
+        return _streamed(source, name, format.channels, side)
     folder = cached(f"{name}-{format.channels}x{side}", partial(_decode_all, source, format.channels, side))
     return _from_cache(folder, lambda: _load(folder, format.channels, side))
-
-
-def _stamp_and_sizes(files: Sequence[Path | str]) -> tuple[str, list[int]]:
-    """The stamp changes when a file does, and costs no reading."""
-    digest, sizes = xxhash.xxh3_128(), []
-    start = "" if Path(files[0]).is_absolute() else prefix(Path.cwd())
-    for file in files:
-        try:
-            stat = os.stat(file)  # noqa: PTH116 (a Path costs more than the call)
-        except OSError as error:
-            raise unreadable(file, error) from error
-        digest.update(os.fsencode(f"{start}{file}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\0"))
-        sizes.append(stat.st_size)
-    return digest.hexdigest(), sizes
 
 
 def _survey(source: Source, size: int, fits: Callable[[int, int], bool], path: Path) -> None:
@@ -70,8 +58,8 @@ def _survey(source: Source, size: int, fits: Callable[[int, int], bool], path: P
     count, side = sum(len(part.labels) for part in parts), 0
     for own in _progress((own for part in parts for own in _sides(part, size)), count):
         side = own if side in (0, own) else size
-        # Files that will be streamed are all opened now, so that one which is no image does not end a long run.
-        if fits(count, side) and side == size:
+        fits(count, side)  # refuses a set that is too large before all of it is opened
+        if side == size:
             break
     path.write_text(json.dumps([count, side]))
 
@@ -85,26 +73,36 @@ def _sides(part: Part, size: int) -> Iterable[int]:
 def _decode_all(source: Source, channels: int, side: int, folder: Path) -> None:
     logger.info("Decoding the images, once, into %s", cache_folder())
     contents = source.read()
-    digest = _label_digest(contents)
+    whites = Whites(partial(_whites, contents))
     folder.mkdir()
-    for split in filter(contents.parts.__contains__, SPLITS):
-        part = contents.parts[split]
-        np.save(folder / f"{split}-labels.npy", part.labels)
-        with (folder / f"{split}.uint8").open("wb") as file:
-            for block in _blocks(part, channels, side):
-                digest.update(pixels := block.tobytes())
-                file.write(pixels)
-    about = {"classes": contents.classes, "splits": list(contents.parts), "digest": digest.hexdigest()}
-    (folder / "about.json").write_text(json.dumps(about))
+
+    def written() -> Iterator[bytes | str]:
+        yield _labels_text(contents)
+        for split in filter(contents.parts.__contains__, SPLITS):
+            part = contents.parts[split]
+            np.save(folder / f"{split}-labels.npy", part.labels)
+            with (folder / f"{split}.uint8").open("wb") as file:
+                for block in _blocks(part, channels, side, whites):
+                    file.write(pixels := block.tobytes())
+                    yield pixels
+
+    about = {"digest": _digest(written()), "classes": contents.classes, "splits": list(contents.parts)}
+    (folder / "about.json").write_text(json.dumps({**about, "whites": whites, "unlabelled": contents.unlabelled}))
 
 
-def _blocks(part: Part, channels: int, side: int) -> Iterator[np.ndarray]:
+def _whites(contents: Contents) -> dict[str, float]:
+    parts = [part for part in contents.parts.values() if not isinstance(part.images, np.ndarray)]
+    images: Iterable[Encoded] = (image for part in parts for image in part.images)
+    return training_whites(_progress(images, sum(len(part.labels) for part in parts)))
+
+
+def _blocks(part: Part, channels: int, side: int, whites: Mapping[str, float]) -> Iterator[np.ndarray]:
     if isinstance(part.images, np.ndarray):
         for start in range(0, len(part.images), BLOCK_IMAGES):
             yield fit_arrays(part.images[start : start + BLOCK_IMAGES], channels, side)
     else:
         for image in _progress(part.images, len(part.labels)):
-            yield decode(image, channels, side)
+            yield decode(image, channels, side, whites)
 
 
 def _load(folder: Path, channels: int, side: int) -> Prepared:
@@ -113,23 +111,39 @@ def _load(folder: Path, channels: int, side: int) -> Prepared:
     images = {
         split: Stored(folder / f"{split}.uint8", (len(rows), channels, side, side)) for split, rows in labels.items()
     }
-    return Prepared(about["classes"], images, labels, channels, side, about["digest"])
+    report_unused(about["unlabelled"], "the labels are withheld")
+    return Prepared(about["classes"], images, labels, channels, side, about["digest"], whites=about["whites"])
 
 
-def _streamed(source: Source, sizes: list[int], channels: int, side: int) -> Prepared:
+def _streamed(source: Source, name: str, channels: int, side: int) -> Prepared:
     contents = source.read()
-    digest = _label_digest(contents)
-    digest.update(json.dumps([sizes, [*map(os.path.basename, source.files)]]).encode())
-    paths = {
-        split: np.array([*map(os.fsencode, cast(Files, part.images).paths)]) for split, part in contents.parts.items()
-    }
+    files = {split: cast(Files, contents.parts[split].images).paths for split in SPLITS if split in contents.parts}
+
+    def measure() -> tuple[dict[str, float], str]:
+        logger.info("Reading the images, once, to check and fingerprint them")
+        whites = _whites(contents)  # this opens every file, so that one which is no image does not end a long run
+        everything = _progress(chain.from_iterable(files.values()), len(source.files))
+        return whites, _digest(chain([_labels_text(contents), *files], file_contents(everything)))
+
+    def in_format_1() -> str:
+        sizes, names = [*map(os.path.getsize, source.files)], [*map(os.path.basename, source.files)]
+        return _digest([_labels_text(contents), json.dumps([sizes, names])])
+
+    whites, digest = remembered(name, measure)
+    if USUAL_WHITES.issuperset(whites.items()):  # format 1 read other ranges as other pixels
+        digest = Fingerprint(digest, in_format_1)
+    paths = {split: np.array([*map(os.fsencode, paths)]) for split, paths in files.items()}
     labels = {split: part.labels for split, part in contents.parts.items()}
-    return Prepared(contents.classes, paths, labels, channels, side, digest.hexdigest(), streamed=True)
+    return Prepared(contents.classes, paths, labels, channels, side, digest, streamed=True, whites=whites)
 
 
-def _label_digest(contents: Contents) -> xxhash.xxh3_128:
+def _labels_text(contents: Contents) -> str:
     labels = [contents.parts[split].labels.tolist() for split in SPLITS if split in contents.parts]
-    return xxhash.xxh3_128(json.dumps([contents.classes, labels]).encode())
+    return json.dumps([contents.classes, labels])
+
+
+def _digest(parts: Iterable[Buffer | str]) -> str:
+    return fingerprint(parts).removeprefix("xxh3-")
 
 
 def _from_cache(entry: Path, read: Callable[[], Any]) -> Any:

@@ -9,7 +9,8 @@ from shardwise.data.images.format import ImageFormat
 from shardwise.data.images.idx import image_blocks, is_idx
 from shardwise.data.images.parquet import Rows, is_parquet
 from shardwise.data.images.pixels import Encoded, decode, fit_arrays, is_image, kept_side
-from shardwise.data.listing import walk
+from shardwise.data.images.scale import Whites, prediction_whites
+from shardwise.data.listing import report_unused, unused, walk
 from shardwise.errors import ShardwiseError
 
 
@@ -17,14 +18,18 @@ def read_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarr
     """Names and uint8 [C,H,W] of an image, a folder's images, or the rows of a Parquet or IDX file."""
     images: Iterable[Encoded]
     if path.is_dir():
-        images = map(Encoded, filter(is_image, walk(path)))
+        files = list(walk(path))
+        if found := list(filter(is_image, files)):
+            report_unused(unused(files, found, path), "not images. To classify a Parquet or IDX file, give the file")
+        images = list(map(Encoded, found))
     elif not path.is_file():
         raise ShardwiseError(f"The input {path} is a device or a pipe: give a file or a folder.")
     elif is_idx(path):
         return _idx_images(path, format)
     else:
         images = Rows([path]) if is_parquet(path) else [Encoded(str(path))]
-    return ((image.name, decode(image, format.channels, format.size, enlarge=False)) for image in images)
+    whites = Whites(lambda: prediction_whites(images, format.whites))
+    return ((image.name, decode(image, format.channels, format.size, whites, enlarge=False)) for image in images)
 
 
 def _idx_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarray]]:

@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
-import xxhash
 
+from shardwise.data.splits import SPLITS, Split
 from shardwise.data.text.words import END_OF_LINE, UNKNOWN, look_up, read_words
 from shardwise.errors import ShardwiseError
+from shardwise.fingerprint import fingerprint
 
-Split = Literal["train", "validation", "test"]
-SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 MAX_WORDS = 1_000_000  # they go into the header of model.safetensors, which cannot be read beyond 100 MB
 
 
@@ -64,8 +63,5 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """Of words and tokens, not of bytes: the download and a copy with CRLF line ends are the same text."""
-        digest = xxhash.xxh3_128(" ".join(self.words).encode())
-        for split in SPLITS:
-            digest.update(f"\n{len(self.tokens[split])}\n".encode())
-            digest.update(self.tokens[split].data)
-        return f"xxh3-{digest.hexdigest()}"
+        texts = ((f"\n{len(self.tokens[split])}\n", self.tokens[split].data) for split in SPLITS)
+        return fingerprint(chain([" ".join(self.words)], *texts))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardwise.cache import cache_folder, cached
 from shardwise.data.hub import downloading
-from shardwise.data.text.corpus import SPLITS
+from shardwise.data.splits import SPLITS
 from shardwise.data.text.words import join_rows
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,21 @@
 """A folder's text, tokenised once and cached by its contents."""
 
 import logging
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from shardwise.cache import cache_folder, cached
-from shardwise.data.text.corpus import SPLITS, Corpus, Split
+from shardwise.data.listing import unreadable
+from shardwise.data.splits import SPLITS, Split
+from shardwise.data.text.corpus import Corpus
 from shardwise.data.text.folder import find_files
-from shardwise.data.text.words import is_parquet, unreadable
+from shardwise.data.text.words import is_parquet
 from shardwise.errors import ShardwiseError
+from shardwise.fingerprint import file_contents, fingerprint, remembered, stamp
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ def read_folder(folder: Path, max_words: int | None) -> Corpus:
         arrays: dict[str, np.ndarray] = {split: corpus.tokens[split] for split in SPLITS}
         path.write_bytes(save({**arrays, "words": np.frombuffer(" ".join(corpus.words).encode(), np.uint8)}))
 
-    path = cached(f"text/v{VERSION}-{_hash_contents(folder, files)}-{max_words or 'all'}.safetensors", build)
+    path = cached(f"text/v{VERSION}-{_contents_fingerprint(folder, files)}-{max_words or 'all'}.safetensors", build)
     try:
         arrays = load_file(path)
     except (SafetensorError, OSError) as error:
@@ -37,22 +40,19 @@ def read_folder(folder: Path, max_words: int | None) -> Corpus:
     return Corpus(arrays["words"].tobytes().decode().split(" "), {split: arrays[split] for split in SPLITS})
 
 
-def _hash_contents(folder: Path, files: dict[Split, list[Path]]) -> str:
-    digest, total = xxhash.xxh3_128(), 0
-    for split, paths in files.items():
-        for path in paths:
-            try:
-                size = path.stat().st_size
-                total += size
-                if total > MAX_BYTES:
-                    raise ShardwiseError(
-                        f"data.path {folder} holds more than {MAX_BYTES >> 30} GiB of text, which is the limit "
-                        "because every process keeps all its tokens in memory. Use a part of it."
-                    )
-                digest.update(f"{split} {is_parquet(path)} {size}\n".encode())
-                with path.open("rb") as file:
-                    while block := file.read(1 << 20):
-                        digest.update(block)
-            except OSError as error:
-                raise unreadable(path, error) from error
-    return digest.hexdigest()
+def _contents_fingerprint(folder: Path, files: dict[Split, list[Path]]) -> str:
+    paths = [*chain.from_iterable(files.values())]
+    roles = repr([(split, is_parquet(path)) for split in SPLITS for path in files[split]])
+
+    def measure() -> str:
+        try:
+            if sum(path.stat().st_size for path in paths) > MAX_BYTES:
+                raise ShardwiseError(
+                    f"data.path {folder} holds more than {MAX_BYTES >> 30} GiB of text, which is the limit "
+                    "because every process keeps all its tokens in memory. Use a part of it."
+                )
+            return fingerprint(chain([roles], file_contents(paths)))
+        except OSError as error:
+            raise unreadable(error.filename or folder, error) from error
+
+    return remembered(("text", roles, stamp(paths)), measure)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from shardwise.data.text.corpus import Corpus, Split
+from shardwise.data.splits import Split
+from shardwise.data.text.corpus import Corpus
 from shardwise.data.text.words import END_OF_LINE, UNKNOWN
 
 SUCCESSORS = 3  # of each word

@@ -1,5 +1,6 @@
 """From a text or Parquet file to its words, a block at a time."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import repeat
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardwise.data.listing import unreadable
 from shardwise.errors import ShardwiseError
 
 END_OF_LINE = "<eos>"
@@ -48,26 +50,35 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet"
 
 
-def unreadable(path: Path, error: OSError) -> ShardwiseError:
-    return ShardwiseError(f"{path} cannot be read: {error.strerror or error}.")
-
-
 def _read_text(path: Path) -> Iterator[str]:
     """Pieces that end between words. Not lines, since some corpora are a single line."""
-    not_text = ShardwiseError(f"{path} is not UTF-8 text. Save it as UTF-8; unpack it first if it is compressed.")
     rest, last = "", "\n"
     try:
         with path.open(encoding="utf-8-sig") as file:
             while block := file.read(BLOCK_CHARACTERS):
                 if "\0" in block:  # UTF-16 without a byte-order mark decodes, as letters between NULs
-                    raise not_text
+                    raise _not_text(path)
                 piece, last = rest + block, block[-1]
                 rest = "" if last.isspace() else piece.rsplit(maxsplit=1)[-1]
                 yield piece.removesuffix(rest)
     except UnicodeDecodeError as error:
-        raise not_text from error
+        raise _not_text(path) from error
     if last != "\n":
         yield rest + "\n"
+
+
+def _not_text(path: Path) -> ShardwiseError:
+    """Make the error for a file that is not UTF-8, reading it again to find the first bad byte."""
+    place, offset = "", 0
+    if path.is_file():  # a pipe cannot be read twice
+        with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+            for number, line in enumerate(file, 1):
+                bad = re.search("[\0\udc80-\udcff]", line)
+                offset += len(line[: bad.start() if bad else None].encode(errors="surrogateescape"))
+                if bad:
+                    place = f": line {number} has the byte {ord(bad[0]) & 0xFF:#04x}, at offset {offset} of the file"
+                    break
+    return ShardwiseError(f"{path} is not UTF-8 text{place}. Save it as UTF-8; unpack it first if it is compressed.")
 
 
 def _read_parquet(path: Path) -> Iterator[str]:
@@ -85,7 +96,19 @@ def _read_parquet(path: Path) -> Iterator[str]:
                     f"{path} needs a column of strings named 'text', or only one column of strings; "
                     f"its columns are {schema.names}."
                 )
+            start = 0
             for batch in table.iter_batches(BLOCK_ROWS, columns=columns):
-                yield join_rows(batch[0].to_pylist())
+                rows = batch[0].cast(pa.large_binary()).to_pylist()
+                yield join_rows(_decoded(row or b"", path, number) for number, row in enumerate(rows, start))
+                start += len(rows)
     except pa.ArrowException as error:
         raise ShardwiseError(f"{path} is truncated, damaged or not a Parquet file.") from error
+
+
+def _decoded(row: bytes, path: Path, number: int) -> str:
+    try:
+        return row.decode()
+    except UnicodeDecodeError as error:
+        raise ShardwiseError(
+            f"{path}#{number} is not UTF-8 text: that row has the byte {row[error.start]:#04x} at offset {error.start}."
+        ) from error
