@@ -1,5 +1,6 @@
 """The TFNO recipe, launched as users launch it."""
 
+import logging
 import os
 import pty
 import subprocess
@@ -135,6 +136,57 @@ def test_predict_refuses_other_fields(reference, tmp_path, array, message):
     np.save(tmp_path / "in.npy", array)
     with pytest.raises(ShardwiseError, match=message):
         predict(reference, str(tmp_path / "in.npy"), tmp_path / "out.npy")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"mask": np.ones(3)}, "'mask' in"),
+        ({"names": np.array(["a", "b"])}, "'names' in"),
+        ({"y": np.ones((2, 4, 4))}, "it has shape (2, 4, 4)"),
+        ({"y": np.ones((8, 8, 2))}, "it has shape (8, 8, 2)"),
+        ({"y": np.ones((2, 8, 8), complex)}, "not an array of real numbers"),
+        ({"y": np.full((2, 8, 8), np.nan)}, "sample 0 has NaN"),
+        ({"y": np.zeros((2, 8, 8))}, "sample 0 is all zero"),
+        ({"x": np.arange(128).reshape(2, 8, 8) % 2}, "other units"),
+    ],
+)
+def test_predict_names_what_it_cannot_use(reference, tmp_path, arrays, message, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("shardwise"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("shardwise"), "propagate", False)
+    np.savez(tmp_path / "in.npz", **{"x": 3 + 9 * (np.arange(128).reshape(2, 8, 8) % 2), **arrays})
+    assert "error" not in predict(reference, str(tmp_path / "in.npz"), tmp_path / "out.npy")
+    (warning,) = caplog.messages
+    assert message in warning
+
+
+def test_no_result_depends_on_the_units(tmp_path):
+    def results(x_unit, y_unit):
+        (folder := tmp_path / f"{x_unit}").mkdir()
+        for split in ("train", "test"):
+            torch.save({"x": x * x_unit, "y": y * y_unit}, folder / f"darcy_{split}_8.pt")
+        run = tmp_path / f"run {x_unit}"
+        run_here([*TFNO, "--epochs", 1, "--data.path", folder, "--output", run])
+        line = predict(run, str(folder / "darcy_test_8.pt"), tmp_path / "out.pt")
+        return [*losses(run), *summary(run)["metrics"].values()], line, torch.load(tmp_path / "out.pt")["y"] / y_unit
+
+    x, y = torch.rand(2, 20, 2, 8, 8, generator=torch.Generator().manual_seed(0))
+    x[:, 1] = 0.3
+    figures, line, prediction = results(1, 1)
+    for units in ((1e30, 1e-30), (1e-30, 1e30)):
+        other_figures, other_line, other_prediction = results(*units)
+        assert other_figures == pytest.approx(figures, rel=1e-4)
+        assert other_line == line
+        torch.testing.assert_close(other_prediction, prediction)
+
+
+@pytest.mark.parametrize("resolution", [16, 17])
+def test_odd_and_even_grids_are_predicted_equally_well(resolution, tmp_path):
+    data = ["--data.train_resolution", resolution, "--data.test_resolutions=[16,17,32,33]"]
+    data += ["--data.generated_train_samples", 200, "--data.generated_test_samples", 20]
+    run_here([*TFNO, *data, "--epochs", 6, "--output", tmp_path])
+    errors = [summary(tmp_path)["metrics"][f"test/l2_{size}"] for size in (16, 17, 32, 33)]
+    assert max(errors) < min(0.3, 1.3 * min(errors))
 
 
 def test_a_run_s_config_reproduces_it_with_one_bar_on_a_terminal(reference, tmp_path):
