@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from itertools import pairwise
@@ -20,6 +21,7 @@ from jsonargparse import (
     set_parsing_settings,
 )
 
+from shardwise.documents import check_yaml
 from shardwise.errors import ShardwiseError
 
 NOT_UTF8 = "It is not UTF-8 text. Save it as UTF-8."
@@ -62,10 +64,19 @@ class OptionParser:
         for word, value in pairwise(arguments):
             if word == "--data" and os.path.isdir(value):  # noqa: PTH112 (Path's raises for long inline YAML)
                 raise ShardwiseError(f"--data {value} is a folder, not a YAML file of options. Is --data.path meant?")
+        for before, word in pairwise(["", *arguments]):
+            flag, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
+            try:
+                with suppress(yaml.YAMLError, UnicodeError):  # a path, perhaps
+                    check_yaml(value)
+            except ValueError as error:
+                raise ShardwiseError(f"The value of {flag}: {error}") from error
         try:
             values = self._parser.instantiate(self._parser.parse_args(list(arguments)))
         except (ArgumentError, yaml.YAMLError) as error:
             raise ShardwiseError(_UNKNOWN_OPTION.sub(self._unknown, str(error))) from error
+        except RecursionError:  # a dotted key of hundreds of parts
+            raise ShardwiseError("An option is nested too deep.") from None
         return {key: value for key, value in vars(values).items() if key not in ("config", "local_rank")}
 
     def _unknown(self, match: re.Match[str]) -> str:
@@ -79,7 +90,15 @@ class OptionParser:
 
 def load_yaml(text: str, sections: set[str]) -> Any:
     """A file or a section with all its lines commented out says nothing. Flag values come through here too."""
-    value = get_loader("yaml")(text)
+    try:
+        check_yaml(text)
+        value = get_loader("yaml")(text)
+    except UnicodeError:
+        return text  # a path whose name is not UTF-8
+    except ValueError as error:
+        raise ShardwiseError(str(error)) from error
+    except (LookupError, AttributeError) as error:
+        raise ShardwiseError("It has a value that does not fit its !!tag.") from error
     if isinstance(value, dict):
         _refuse_repeated_keys(yaml.compose(text), set())
         return {key: item for key, item in value.items() if item is not None or key not in sections}

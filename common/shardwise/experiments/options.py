@@ -34,8 +34,8 @@ def read_mapping(path: Path, what: str) -> dict[str, Any]:
             raise ShardwiseError("It must hold lines of the form `key: value`.")
     except UnicodeDecodeError as error:
         raise ShardwiseError(f"{path}: {NOT_UTF8}") from error
-    except (ShardwiseError, yaml.YAMLError, RecursionError) as error:
-        raise ShardwiseError(f"{path}: {error}") from error
+    except (ShardwiseError, yaml.YAMLError) as error:
+        raise ShardwiseError(f"{path}: {' '.join(str(error).split())}") from error
     return values
 
 
