@@ -164,7 +164,6 @@ def test_what_the_json_alone_states_is_followed(tmp_path):
         ({"bf16": True}, "bf16"),
         ({"bf16": {"enabled": "true"}}, "bf16.enabled must be true"),
         ({"fp16": {"enable": True}}, "fp16.enable, where enabled"),
-        ({"bfloat16": {"enabled": True}}, "call that section bf16"),
         ({"pipeline": {"stage": 2}}, "pipeline.stage, where stages"),
         ({"pipeline": {"stages": 0}}, "pipeline.stages must be a positive"),
         ({"zero_optimization": {"stage": 3, "ofload_param": {}}}, "ofload_param"),

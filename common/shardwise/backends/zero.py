@@ -18,10 +18,9 @@ from torch.optim import Optimizer
 from shardwise.backends.base import Backend, Slot
 from shardwise.backends.batching import BatchPlan
 from shardwise.backends.precision import DTYPES
+from shardwise.backends.zero_config import LOSS_SCALING
 from shardwise.errors import ShardwiseError
 
-# torch's GradScaler works like this, so a loss scale means the same on every backend.
-_LOSS_SCALING = {"initial_scale_power": 16, "loss_scale_window": 2000, "hysteresis": 1}
 # These look at whole matrices, and ZeRO shows an optimizer flat slices.
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
@@ -79,12 +78,12 @@ class ZeRO(Backend):
         config["train_micro_batch_size_per_gpu"] = 1  # until the loader is known
         if self.shards_parameters:  # or accelerator.save_model raises, once training is over
             config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
-        config["fp16"] = _LOSS_SCALING | config.get("fp16", {})
         for name in DTYPES:
-            config[name] = config.get(name, {}) | {"enabled": name == precision}
+            config[name] = {"enabled": name == precision}
+        config["fp16"] |= LOSS_SCALING
         if self.on_cpu:
             for section in config["zero_optimization"].values():
-                if isinstance(section, dict) and "pin_memory" in section:
+                if isinstance(section, dict):
                     section["pin_memory"] = False  # there is no device to copy to
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         # Accelerate refuses a precision in the YAML beside a JSON file, even when they agree. Ours are compared.

@@ -1,6 +1,7 @@
 """Reads a DeepSpeed config, and holds it to what keeps the result the same."""
 
-import json
+import logging
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,46 @@ from typing import Any
 from shardwise.backends.claims import ACCUMULATION, BATCH, CLIPPING, MICRO_BATCH, PRECISION, STAGES, Claims
 from shardwise.backends.launcher import Launcher
 from shardwise.backends.precision import DTYPES
+from shardwise.documents import parse_json
 from shardwise.errors import ShardwiseError
 
+logger = logging.getLogger(__name__)
+
+# torch's GradScaler works like this, so fp16 skips the same steps on every backend.
+LOSS_SCALING = {"initial_scale_power": 16, "loss_scale_window": 2000, "hysteresis": 1}
+
+_ZERO = "zero_optimization"
 _SHARED_SETTINGS = {
     "train_batch_size": BATCH,
     "train_micro_batch_size_per_gpu": MICRO_BATCH,
     "gradient_accumulation_steps": ACCUMULATION,
     "gradient_clipping": CLIPPING,
 }
-_INLINE_OFFLOADS = {"offload_optimizer_device": "offload_optimizer", "offload_param_device": "offload_param"}
+_OFFLOADS = ("offload_optimizer", "offload_param")
+_BUCKETS, _BUCKET_SIZE = ("reduce_bucket_size", "allgather_bucket_size"), 50_000_000
+_OLDER_NAMES = {
+    "bfloat16": "bf16",
+    "cpu_offload_params": "cpu_offload_param",
+    "stage3_gather_fp16_weights_on_model_save": "gather_16bit_weights_on_model_save",
+}
+# The ZeRO settings that reach DeepSpeed. They change speed and memory alone. round_robin_gradients is not one:
+# DeepSpeed then reports parameters in the wrong places of its partitions, which would scramble every checkpoint.
+_TUNING = {
+    *("stage", *_BUCKETS, *_OFFLOADS, "device", "pin_memory", "contiguous_gradients", "overlap_comm"),
+    *("reduce_scatter", "allgather_partitions", "use_multi_rank_bucket_allreduce"),
+    *("sub_group_size", "prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"),
+    *("max_live_parameters", "max_reuse_distance", "gather_16bit_weights_on_model_save"),
+    *("use_all_reduce_for_fetch_params", "allgather_sequential", "memory_efficient_linear"),
+}
+_CHANGES_THE_RESULT = {
+    *("optimizer", "scheduler", "torch_autocast", "amp", "data_types", "communication_data_type"),
+    *("gradient_predivide_factor", "prescale_gradients", "gradient_allreduce_op", "sparse_gradients"),
+    *("compression_training", "quantize_training", "weight_quantization", "progressive_layer_drop"),
+    *("curriculum_learning", "data_efficiency", "elasticity", "zenflow", "reflow"),
+    *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
+}
+# What every run does anyway. Any other top-level key is off when it is false.
+_AS_ALWAYS = {"zero_allow_untested_optimizer": True, "gradient_predivide_factor": 1}
 
 
 def read_deepspeed_config(file: Path | None, launcher: Launcher, claims: Claims) -> dict[str, Any]:
@@ -26,20 +58,19 @@ def read_deepspeed_config(file: Path | None, launcher: Launcher, claims: Claims)
     if stated := launcher.stated("deepspeed_config_file"):
         claims.add("the DeepSpeed config", _locate(Path(stated[0]), launcher.config_file), stated[1])
     path = claims.value("the DeepSpeed config")
-    config = _read_json(path) if path else {}
-    zero = config.setdefault("zero_optimization", {})
-    origin = path or launcher.config_file
+    config, unused = _read_json(path) if path else ({_ZERO: {}}, [])
+    zero, origin = config[_ZERO], path or launcher.config_file
 
-    claims.add("the ZeRO stage", zero.get("stage", 0 if path else None), f"zero_optimization.stage in {path}")
+    claims.add("the ZeRO stage", zero.get("stage"), f"{_ZERO}.stage in {path}")
     if stated := launcher.stated("zero_stage"):
         claims.add("the ZeRO stage", *stated)
     zero["stage"] = 1 if claims.value("the ZeRO stage") is None else claims.value("the ZeRO stage")
     if zero["stage"] not in (1, 2, 3):
         raise ShardwiseError(f"{origin}: the ZeRO stage must be 1, 2 or 3. To shard nothing, use ddp.yaml.")
 
-    for inline, section in _INLINE_OFFLOADS.items():
-        claims.add(section, zero.get(section, {}).get("device"), f"zero_optimization.{section} in {path}")
-        if stated := launcher.stated(inline):
+    for section in _OFFLOADS:
+        claims.add(section, zero.get(section, {}).get("device"), f"{_ZERO}.{section} in {path}")
+        if stated := launcher.stated(f"{section}_device"):
             claims.add(section, *stated)
         if claims.value(section) == "cpu":
             zero[section] = zero.get(section, {}) | {"device": "cpu"}
@@ -55,17 +86,17 @@ def read_deepspeed_config(file: Path | None, launcher: Launcher, claims: Claims)
     if "offload_param" in zero and zero["stage"] != 3:
         raise ShardwiseError(f"{origin}: offload_param needs ZeRO stage 3, and would be ignored.")
 
-    for section in ("optimizer", "scheduler", "torch_autocast"):
-        if section in config:
-            raise ShardwiseError(f'{path}: remove "{section}". It would make this backend train something else.')
     for key, setting in _SHARED_SETTINGS.items():
         claims.add(setting, config.pop(key, None), f"{key} in {path}")
     _claim_precision(config, path, claims)
+    off = tuple(f"{name}." for name in DTYPES if name != claims.value(PRECISION))
+    if unused := [key for key in unused if not key.startswith(off)]:
+        logger.warning("%s: these settings have no effect here, and are left out: %s.", path, ", ".join(unused))
     return config
 
 
 def _claim_precision(config: dict[str, Any], path: Path | None, claims: Claims) -> None:
-    enabled = {name: config.get(name, {}).get("enabled", "auto") for name in DTYPES}
+    enabled = {name: config.get(name, {}).get("enabled") for name in DTYPES}
     for name in DTYPES:
         if enabled[name] is True:
             claims.add(PRECISION, name, f"{name}.enabled in {path}")
@@ -82,48 +113,115 @@ def _locate(file: Path, launcher_file: Path | None) -> Path:
     raise ShardwiseError(f"The DeepSpeed config {file} does not exist.")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """Return the settings that are followed, each in one spelling, and the names of the others."""
     from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
-    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
 
+    config: dict[str, Any] = {}
+    unused: list[str] = []
     try:
-        config = json.loads(path.read_bytes(), object_pairs_hook=dict_raise_error_on_duplicate_keys)
-        if not isinstance(config, dict):
-            raise ValueError("it must hold one JSON object")
-        for key, value in config.items():
-            _check_entry(key, value)
-        DeepSpeedZeroConfig(**config.get("zero_optimization", {}))
-    except (ValueError, TypeError) as error:
-        raise ShardwiseError(f"{path} is not a valid DeepSpeed config: {error}") from error
-    return config
+        given = _stated(parse_json(path.read_bytes(), object_pairs_hook=dict_raise_error_on_duplicate_keys), "it")
+        for key, value in given.items():
+            if key == _ZERO:
+                config[key] = _zero_section(value, unused)
+            elif key in DTYPES:
+                model = DeepSpeedFP16Config if key == "fp16" else DeepSpeedBF16Config
+                if not isinstance(_stated(value, key).get("enabled", True), bool):
+                    raise ValueError(f'{key}.enabled must be true, false or "auto"')
+                config[key] = _section(value, key, model, {"enabled"}, unused)
+            elif key == "pipeline":
+                section = _stated(value, key)
+                config[key] = (
+                    {"stages": _count(section.pop("stages"), "pipeline.stages")} if "stages" in section else {}
+                )
+                for name in section:
+                    _leave_out(name, "pipeline.", ["stages"], unused)
+            elif key in _SHARED_SETTINGS:
+                is_norm = key == "gradient_clipping" and type(value) in (int, float)
+                config[key] = value if is_norm else _count(value, key)
+            elif value != _AS_ALWAYS.get(key, False) and not (
+                isinstance(value, dict) and value.get("enabled") is False
+            ):
+                _leave_out(key, "", [_ZERO, "pipeline", *DTYPES, *_SHARED_SETTINGS, *_CHANGES_THE_RESULT], unused)
+    except (ValueError, OSError) as error:
+        raise ShardwiseError(f"The DeepSpeed config {path} cannot be used: {error}") from error
+    return {_ZERO: {"stage": 0}} | config, unused
 
 
-def _check_entry(key: str, value: Any) -> None:
-    """DeepSpeed passes over a top-level key that it does not know."""
-    sections = ("zero_optimization", "pipeline", *DTYPES)
-    if key in sections:
-        if not isinstance(value, dict):
-            raise ValueError(f"{key} must be an object")
-        _check_section(key, value)
-    elif key == "bfloat16":  # DeepSpeed's older name, which the claims on precision would miss
-        raise ValueError("it has bfloat16: call that section bf16")
-    elif key in _SHARED_SETTINGS:
-        is_count = type(value) is int and value > 0
-        if not (value == "auto" or is_count or (key == "gradient_clipping" and type(value) in (int, float))):
-            raise ValueError(f'{key} must be a positive number or "auto"')
-    elif similar := get_close_matches(key, [*sections, *_SHARED_SETTINGS], cutoff=0.85):
-        raise ValueError(f"it has {key}, where {similar[0]} must be meant")
+def _zero_section(given: Any, unused: list[str]) -> dict[str, Any]:
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+    from deepspeed.runtime.zero.offload_config import (
+        DeepSpeedZeroOffloadOptimizerConfig,
+        DeepSpeedZeroOffloadParamConfig,
+    )
+
+    given = {"stage": int(given)} if isinstance(given, bool) else given
+    zero, offloads = _stated(given, _ZERO), {}
+    # "auto" is a size from a transformer's width, and DeepSpeed's own default takes 2 GB.
+    zero |= {key: _BUCKET_SIZE for key in _BUCKETS if given.get(key) in ("auto", 0)}
+    pinned = zero.pop("cpu_offload_use_pin_memory", None)
+    for key, switch, model in (
+        ("offload_optimizer", "cpu_offload", DeepSpeedZeroOffloadOptimizerConfig),
+        ("offload_param", "cpu_offload_param", DeepSpeedZeroOffloadParamConfig),
+    ):
+        section = _stated(zero.pop(key, {}), f"{_ZERO}.{key}")
+        if not isinstance(on := zero.pop(switch, False), bool):
+            raise ValueError(f'{_ZERO}.{switch} must be true, false or "auto"')
+        if on and section.setdefault("device", "cpu") != "cpu":
+            raise ValueError(f"{_ZERO}.{switch} contradicts {key}.device")
+        offloads[key] = _section({"pin_memory": pinned} | section, f"{_ZERO}.{key}", model, _TUNING, unused)
+    for key in sorted(zero.keys() & {"zenflow", "reflow"}):
+        _leave_out(key, f"{_ZERO}.", [], unused)
+    stage = {} if "stage" in given else {"stage": 0}
+    return stage | _section(zero, _ZERO, DeepSpeedZeroConfig, _TUNING, unused) | offloads
 
 
-def _check_section(name: str, section: dict[str, Any]) -> None:
-    """A switch that is misspelt or in quotes would count as unset, and the run would go without it."""
-    if name == "zero_optimization":  # DeepSpeed checks this one
-        return
-    switch = "stages" if name == "pipeline" else "enabled"
-    if misspelt := get_close_matches(switch, section.keys() - {switch}, cutoff=0.8):
-        raise ValueError(f"it has {name}.{misspelt[0]}, where {switch} must be meant")
-    value = section.get(switch, "auto")
-    if name == "pipeline" and not (value == "auto" or (type(value) is int and value > 0)):
-        raise ValueError('pipeline.stages must be a positive number or "auto"')
-    if name != "pipeline" and not (value == "auto" or isinstance(value, bool)):
-        raise ValueError(f'{name}.enabled must be true, false or "auto"')
+def _section(given: Any, name: str, model: Any, followed: Collection[str], unused: list[str]) -> dict[str, Any]:
+    """Check a section with DeepSpeed's model of it, and return the settings that are followed."""
+    from pydantic import ValidationError
+
+    fields, kept = model.model_fields, {}
+    aliases = {field.alias: key for key, field in fields.items() if field.alias}
+    for key, value in _stated(given, name, aliases).items():
+        if key not in fields:
+            similar = get_close_matches(key, [*fields, *aliases], n=1)
+            hint = f"where {similar[0]} must be meant" if similar else "which DeepSpeed does not know"
+            raise ValueError(f"it has {name}.{key}, {hint}")
+        if key in followed:
+            try:
+                kept[fields[key].alias or key] = getattr(model(**{key: value}), key)
+            except ValidationError as error:
+                raise ValueError(f"{name}.{key} is {value!r}. {error.errors()[0]['msg']}") from error
+        elif value != LOSS_SCALING.get(key, fields[key].default):
+            _leave_out(key, f"{name}.", [], unused)
+    return kept
+
+
+def _stated(section: Any, name: str, aliases: Mapping[str, str] = {}) -> dict[str, Any]:
+    """Return an object's entries under their present names, without those that are "auto" or null."""
+    if not isinstance(section, dict):
+        raise ValueError(f"{name} must be a JSON object")
+    stated: dict[str, Any] = {}
+    for key, value in section.items():
+        present = aliases.get(key) or _OLDER_NAMES.get(key, key)
+        if value not in ("auto", None) and stated.setdefault(present, value) != value:
+            raise ValueError(f"{name} has {present} in two spellings, with different values")
+    return stated
+
+
+def _leave_out(key: str, prefix: str, known: Collection[str], unused: list[str]) -> None:
+    """Note a setting that is not followed, or refuse it if the run would then not be what was asked for."""
+    if key in _CHANGES_THE_RESULT:
+        raise ValueError(f'remove "{prefix}{key}". It would make this backend train something else.')
+    if similar := get_close_matches(key, known, n=1, cutoff=0.85):
+        raise ValueError(f"it has {prefix}{key}, where {similar[0]} must be meant")
+    if not prefix and key in {*_TUNING, "cpu_offload", "cpu_offload_param"}:
+        raise ValueError(f"{key} belongs inside {_ZERO}")
+    unused.append(prefix + key)
+
+
+def _count(value: Any, name: str) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f'{name} must be a positive number or "auto"')
+    return value
