@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -180,7 +181,8 @@ def test_a_live_run_is_told_by_its_lock(make_run, document):
     run = make_run("live", status="running")
     script = (
         "import sys, pathlib; from shardwise.run.folder import RunFolder;"
-        "folder = RunFolder(pathlib.Path(sys.argv[1])); folder.claim(folder.read_config()); print(flush=True); input()"
+        "folder = RunFolder(pathlib.Path(sys.argv[1])); folder.claim(folder.read_about(), {});"
+        "print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script, run], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
@@ -258,3 +260,59 @@ def test_the_text_form_imports_nothing_heavy(make_run):
     )
     arguments = [sys.executable, "-c", script, "compare", STORED, make_run("a")]
     assert "format1-tfno" in subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+
+
+def with_inputs(run, data, format=2, log=None, **about):
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"format": format, "identity": {"data": data}} | about))
+    if log:
+        (run / "train.log").write_text(log)
+    return run
+
+
+def test_other_data_show_in_every_form_and_are_no_seeds(make_run, command, document, tmp_path):
+    a = with_inputs(make_run("a"), "xxh3-one", format=1)
+    b = with_inputs(make_run("b", [2 * loss for loss in LOSSES], seed=1), "xxh3-two")
+    for form in ([], ["--markdown"], ["--json"], ["--csv"]):
+        out = command(a, b, *form, "--output", tmp_path / "page.html")[1]
+        for text in (" ".join(out.split()), (tmp_path / "page.html").read_text().replace("<wbr>", "")):
+            assert all(words in text for words in ("data.fingerprint", "xxh3-one", "xxh3-two", "the data differ"))
+    assert document(a, b)["groups"] == []
+    assert document(a, b)["conclusion"] == "The loss curves part at step 1: b from a; the data differ."
+    assert document(a, with_inputs(make_run("c"), "xxh3-two"))["conclusion"].endswith("0.0001; the data differ.")
+
+
+def test_the_same_data_and_weights_under_other_paths_are_seeds_of_one_group(make_run, document):
+    def run(seed, weights):
+        folder = make_run(f"s{seed}", seed=seed, data={"path": f"/copy{seed}"}, init_from=f"/start{seed}")
+        return with_inputs(folder, "xxh3-one", initial_weights={"init_from": {"contents": weights}})
+
+    found = document(run(0, "xxh3-w"), run(1, "xxh3-w"), run(2, "xxh3-other"))
+    assert [group["runs"] for group in found["groups"]] == [["s0", "s1"]]
+    assert "data.fingerprint" not in found["runs"][0]["settings"]
+    assert found["runs"][2]["settings"]["init_from.fingerprint"] == "xxh3-other"
+    assert [run["curve"]["description"].count("differ") for run in found["runs"]] == [0, 0, 1]
+    assert found["runs"][2]["curve"]["description"].endswith("the initial weights differ")
+
+
+@pytest.mark.parametrize(
+    ("log", "format", "words"),
+    [
+        ("28x28, streamed (workers: 0)", 2, "the data cannot be compared"),
+        ("28x28, streamed (workers: 0)", 1, "the data differ"),
+        ("28x28, in memory", 2, "the data differ"),
+    ],
+)
+def test_fingerprints_by_two_methods_show_no_difference(make_run, document, log, format, words):
+    a, b = (make_run(name, data={"path": "/images"}) for name in "ab")
+    found = document(
+        with_inputs(a, "one", 1, log, image_format={}), with_inputs(b, "two", format, log, image_format={})
+    )
+    assert found["conclusion"].endswith(f"; {words}.")
+    assert ("data.fingerprint" in found["runs"][0]["settings"]) == (words == "the data differ")
+
+
+def test_a_weather_file_s_older_fingerprint_shows_no_difference(document, tmp_path):
+    stored = STORED.with_name("format1-graphcast-files")
+    later = with_inputs(shutil.copytree(stored, tmp_path / "later"), "xxh3-new")
+    assert document(stored, later)["conclusion"].endswith("; the data cannot be compared.")

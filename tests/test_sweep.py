@@ -1,7 +1,8 @@
 """`shardwise sweep`: its file and names in-process, and one sweep through the real launchers."""
 
-import json
+import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from launching import BIN, ROOT, TFNO, TOY, Job, losses, steps, summary
+from launching import BIN, LSTM, ROOT, TFNO, TOY, Job, losses, run_here, steps, summary
+from shardwise.compare import compare_runs
 from shardwise.errors import ShardwiseError
 from shardwise.experiments import sweep as sweeping
 from shardwise.experiments.child import Ending
@@ -136,27 +138,94 @@ def test_a_failure_s_cause_is_one_line(output, cause):
     assert Ending(1, output).cause == cause
 
 
-def test_a_finished_run_with_other_settings_is_not_taken_as_done(write, monkeypatch, capsys):
-    launches = []
+@pytest.fixture
+def again(monkeypatch):
+    """Sweeps with the recipe run in this process, and returns the exit status and the runs that were launched."""
+    launched = []
 
-    def finish(command, *_):
-        launches.append(command)
-        Path(command[-1], "summary.json").write_text(json.dumps({"status": "finished"}))
+    def launch(command, *_):
+        launched.append(Path(command[-1]).name)
+        try:
+            run_here(command[next(index for index, word in enumerate(command) if word.endswith(".py")) :])
+        except ShardwiseError as error:
+            return Ending(1, f"error: {error}")
         return Ending(0, "")
 
-    monkeypatch.setattr(sweeping, "run_child", finish)
-    monkeypatch.setattr(sweeping, "compare_runs", lambda runs, report: "")
-    file, layer = write("config: layer.yaml\ngrid: {seed: [0]}"), Path("layer.yaml")
-    layer.write_text("compression: fp16")
-    assert sweeping.sweep(file, Path("out"), []) == 0
-    layer.write_text("compression: fp16  # halves the bytes")
-    assert (sweeping.sweep(file, Path("out"), ["--time_limit", "9"]), len(launches)) == (0, 1)
-    assert (sweeping.sweep(file, Path("out"), ["--epochs", "9"]), len(launches)) == (0, 2)
-    layer.write_text("compression: bf16")
-    assert (sweeping.sweep(file, Path("out"), ["--epochs", "9", "--backend", "ddp"]), len(launches)) == (1, 2)
+    def again(*flags):
+        launched.clear()
+        return sweeping.sweep(Path("sweep.yaml"), Path("out"), flags), launched
+
+    monkeypatch.setattr(sweeping, "run_child", launch)
+    monkeypatch.setattr(sweeping, "compare_runs", lambda runs, report: compare_runs(runs))
+    monkeypatch.setattr(sweeping, "_check_options", lambda *_: None)
+    return again
+
+
+def test_a_finished_run_with_other_settings_is_not_taken_as_done(write, again, capsys):
+    write("config: layer.yaml\ngrid: {seed: [0, 1]}", *TOY)
+    layer = Path("layer.yaml")
+    layer.write_text("mixed_precision: bf16")
+    assert again() == (0, ["toy-seed0", "toy-seed1"])
+    layer.write_text("mixed_precision: bf16  # halves the bytes")
+    assert again("--time_limit", "900") == (0, ["toy-seed0"])
+    assert again("--epochs", "4") == (0, ["toy-seed0", "toy-seed1"])
+    layer.write_text("mixed_precision: fp16")
+    Path("out/toy-seed1/summary.json").write_text("")
+    assert again("--epochs", "4", "--backend", "ddp") == (1, [])
     refusal = capsys.readouterr().err
-    assert "compression was fp16 and is now bf16" in refusal
+    assert refusal.count("mixed_precision was bf16 and is now fp16") == 2
     assert "launcher.distributed_type was NO and is now MULTI_GPU" in refusal
+
+
+def test_runs_on_data_that_have_changed_are_refused_with_one_launch_for_each_path(write, again, capsys):
+    def text(name, words):
+        Path(name).mkdir(exist_ok=True)
+        for split in ("train", "valid", "test"):
+            Path(name, f"{split}.txt").write_text("".join(f"{words[n * n % 5]} {words[n % 5]}\n" for n in range(200)))
+
+    def grid(rates):
+        write(f"config: {LSTM[2]}\nset: {{epochs: 1}}\ngrid: {{data.path: [a, b], lr: {rates}}}", LSTM[0])
+
+    text("a", "abcde")
+    text("b", "abcde")
+    grid([1, 2])
+    assert again()[0] == 0
+    text("a", "abcde")
+    assert again() == (0, ["data.path=a-lr=1", "data.path=b-lr=1"])
+    assert capsys.readouterr().out.count("  already finished") == 4
+
+    text("b", "abcdd")
+    grid([1, 2, 3])
+    assert again() == (1, [f"data.path={name}-lr={lr}" for name in "ab" for lr in (1, 3)])
+    out, err = capsys.readouterr()
+    assert re.findall(r"error: (\S+): It finished with other data", err) == [f"data.path=b-lr={n}" for n in (1, 2)]
+    assert "the data differ" in " ".join(out.split())
+
+
+def test_runs_from_weights_that_have_changed_are_refused(write, again, capsys):
+    run_here([*TOY, "--output", "first"], [*TOY, "--seed", 5, "--output", "second"])
+    shutil.copy("first/model.safetensors", "start.safetensors")
+    write("set: {init_from: start.safetensors}\ngrid: {seed: [0, 1]}", *TOY)
+    assert again()[0] == 0
+    shutil.copy("second/model.safetensors", "start.safetensors")
+    assert again() == (1, ["toy-seed0"])
+    assert capsys.readouterr().err.count("other data or weights: init_from") == 2
+
+
+def test_a_finished_run_that_lost_a_file_is_rebuilt(write, again, capsys):
+    write("grid: {seed: [0, 1, 2, 3, 4, 5]}", *TOY)
+    assert again()[0] == 0
+    runs = sorted(Path("out").glob("toy-*"))
+    before = [(summary(run)["metrics"], (run / "model.safetensors").read_bytes()) for run in runs]
+    (runs[1] / "model.safetensors").unlink()
+    (runs[2] / "summary.json").write_text("")
+    (runs[3] / "summary.json").write_text('{"status": "finis')
+    (runs[4] / "model.safetensors").write_bytes(before[4][1][:-1] + bytes([before[4][1][-1] ^ 1]))
+    capsys.readouterr()
+    assert again() == (0, [run.name for run in runs[:5]])
+    assert capsys.readouterr().out.count("  already finished") == 2
+    assert [(summary(run)["metrics"], (run / "model.safetensors").read_bytes()) for run in runs] == before
+    assert again() == (0, [runs[0].name])
 
 
 def test_a_dry_run_only_prints_and_needs_no_torch(write):
@@ -198,7 +267,7 @@ def test_a_real_sweep_is_interrupted_resumed_and_compared(write, tmp_path):
     write(f"set: {{processes: 2}}\ninclude: [{runs}]", *TOY)
     job = Job(*command, cwd=tmp_path)
     assert job.wait() == 0, job.output
-    assert job.output.count("already finished") == 3
+    assert job.output.count("  already finished") == 3
 
     check = [BIN / "shardwise", "compare", "--check", out / "single"]
     assert Job(*check, out / "zero1").wait() == 0

@@ -47,10 +47,12 @@ class Comparison:
         failures = [(run, verdict) for run, verdict in self.verdicts.items() if not verdict.passes]
         if not failures:
             where = " on the steps that they share" if any(v.partial for v in self.verdicts.values()) else ""
-            return f"The loss curves agree within {self.tolerance:g}{where}."
+            inputs = dict.fromkeys(words for verdict in self.verdicts.values() for words in verdict.inputs)
+            return "; ".join([f"The loss curves agree within {self.tolerance:g}{where}", *inputs]) + "."
         run, verdict = min(failures, key=lambda failure: (failure[1].step is None, failure[1].step))
         if verdict.reference and verdict.step is not None:
-            return f"The loss curves part at step {verdict.step}: {run.label} from {verdict.reference.label}."
+            parting = f"The loss curves part at step {verdict.step}: {run.label} from {verdict.reference.label}"
+            return "; ".join([parting, *verdict.inputs]) + "."
         return f"Agreement cannot be confirmed: {run.label} {verdict.words}."
 
 

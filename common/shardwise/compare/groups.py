@@ -47,7 +47,7 @@ class Group:
 
 def group_by_seed(settings: dict[Record, dict[str, Any]]) -> list[Group]:
     """A repeat of a seed is no new sample, so it starts another group."""
-    others = {run: setting({k: v for k, v in values.items() if k != "seed"}) for run, values in settings.items()}
+    others = {run: _all_but_seed(run, values) for run, values in settings.items()}
     groups: list[list[Record]] = []
     for run in settings:
         for group in groups:
@@ -62,6 +62,13 @@ def group_by_seed(settings: dict[Record, dict[str, Any]]) -> list[Group]:
         Group(name if names.count(name) == 1 or len(runs) == 1 else _name_by_first(runs), runs)
         for name, runs in zip(names, groups, strict=True)
     ]
+
+
+def _all_but_seed(run: Record, settings: dict[str, Any]) -> str:
+    """Data and weights count by their contents, wherever they lay."""
+    moot = {"seed", *("data.path" if key == "data" else key for key in run.inputs)}
+    contents = {key: found.fingerprint for key, found in run.inputs.items()}
+    return setting([contents, {key: value for key, value in settings.items() if key not in moot}])
 
 
 def _name(runs: list[Record]) -> str:

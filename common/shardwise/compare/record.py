@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwise.compare.inputs import Input, read_inputs
 from shardwise.compare.wording import printable
 from shardwise.errors import ShardwiseError
 from shardwise.run.folder import RunFolder
@@ -34,6 +35,7 @@ class Record:
     curves: dict[str, Curve]
     """`loss`, and each `val/...`."""
     problems: list[str]
+    inputs: dict[str, Input]
 
     @property
     def label(self) -> str:
@@ -86,14 +88,16 @@ def read_record(name: str, path: Path) -> Record:
         try:
             return reader()
         except (ShardwiseError, OSError) as error:
+            if "needs a newer Shardwise" in str(error):  # no damage, and its other files would be misread
+                raise
             problems.append(printable(str(error)))
             return {}
 
     in_use = folder.is_in_use()  # before the summary, or a run that ends between the two would look killed
     about, summary = read(folder.read_about), read(folder.read_summary)
-    folder.check_format(about)
     config, launch = read(folder.read_config), read(folder.read_launch)
     curves = read(lambda: read_curves(folder.metrics, lambda key: key == "loss" or key.startswith("val/")))
+    inputs = read(lambda: read_inputs(folder, about))
 
     status = printable(str(summary.get("status") or ("running" if curves else "not started")))
     if problems:
@@ -102,7 +106,7 @@ def read_record(name: str, path: Path) -> Record:
         status = "killed"
     elif status == "not started" and in_use:
         status = "running"
-    return Record(name, folder, status, about.get("recipe"), config, launch, summary, curves, problems)
+    return Record(name, folder, status, about.get("recipe"), config, launch, summary, curves, problems, inputs)
 
 
 def read_curves(path: Path, wanted: Callable[[str], bool]) -> dict[str, Curve]:

@@ -32,7 +32,17 @@ def differing_settings(runs: Sequence[Record]) -> dict[Record, dict[str, Any]]:
     settings = {run: _settings(run, options) for run in runs}
     keys = list(dict.fromkeys(key for values in settings.values() for key in values))
     differing = [key for key in keys if _differs(key, settings)]
-    return {run: {key: values[key] for key in differing if key in values} for run, values in settings.items()}
+    contents = {run: _differing_contents(run, runs) for run in runs}
+    return {run: contents[run] | {key: settings[run][key] for key in differing if key in settings[run]} for run in runs}
+
+
+def _differing_contents(run: Record, runs: Sequence[Record]) -> dict[str, str]:
+    shown = {}
+    for key, ours in run.inputs.items():
+        held = {other.inputs[key] for other in runs if key in other.inputs}
+        if len(held) > len({one.method for one in held}):  # one method gave two values
+            shown[f"{key}.fingerprint"] = ours.fingerprint + f" ({ours.method})" * bool(ours.method)
+    return shown
 
 
 def _settings(run: Record, options: set[str]) -> dict[str, Any]:

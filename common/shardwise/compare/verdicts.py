@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from shardwise.compare.inputs import differences as input_differences
 from shardwise.compare.record import Curve, Record
 from shardwise.compare.wording import count
 
@@ -22,6 +23,8 @@ class Verdict:
     """Relative, on the steps that both runs logged."""
     partial: bool = False
     """One of the runs logged steps that the other did not."""
+    inputs: tuple[str, ...] = ()
+    """How the two runs' data and initial weights differ, in words."""
 
     @property
     def passes(self) -> bool:
@@ -43,7 +46,8 @@ def judge(runs: Sequence[Record], tolerance: float) -> dict[Record, Verdict]:
         peers = [other for other in logged if other.seed == run.seed]
         reference = peers[0] if len(peers) > 1 else logged[0]
         if reference is not run:
-            verdicts[run] = _against(run, reference, tolerance)
+            verdict, inputs = _against(run, reference, tolerance), input_differences(run.inputs, reference.inputs)
+            verdicts[run] = replace(verdict, words="; ".join([verdict.words, *inputs]), inputs=tuple(inputs))
         elif len(logged) == 1:
             verdicts[run] = Verdict("unconfirmed", "has no other loss curve to be compared with")
         else:

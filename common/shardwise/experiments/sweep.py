@@ -3,6 +3,7 @@
 import ast
 import fcntl
 import json
+import os
 import subprocess
 import sys
 import time
@@ -10,9 +11,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from shardwise.compare import compare_runs
 from shardwise.config import CHECK_FLAG
+from shardwise.documents import parse_json
 from shardwise.errors import ShardwiseError
 from shardwise.experiments.child import Ending, Signals, run_child, say
 from shardwise.experiments.grid import PlannedRun, plan_runs
@@ -20,9 +23,12 @@ from shardwise.experiments.launcher import deepspeed_file, launch_command, paste
 from shardwise.experiments.options import as_flags, as_text, dotted, read_mapping, user_path
 from shardwise.files import write_json
 from shardwise.run.folder import RunFolder
+from shardwise.run.settings import flatten
 
 _LOG, _SETTINGS = "output.log", ".sweep.json"
 _MOOT_ONCE_FINISHED = {"stop_at_step", "time_limit", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}
+_STALE = "holds another experiment: "
+_GIVEN_JSON = "the contents of deepspeed_config"
 
 
 def sweep(file: Path, output: Path, flags: Sequence[str], dry_run: bool = False) -> int:
@@ -57,11 +63,12 @@ def _check_options(file: Path, runs: list[PlannedRun]) -> None:
 
 def _run_all(runs: list[PlannedRun], output: Path) -> int:
     failures = {}
+    judged: dict[str, str | None] = {}
     with Signals() as signals:
         for number, run in enumerate(runs, start=1):
             say(f"[{number}/{len(runs)}] {run.name}")
             try:
-                say(f"  {_advance(run, output / run.name, signals)}")
+                say(f"  {_advance(run, output / run.name, signals, judged)}")
             except (ShardwiseError, OSError) as error:
                 failures[run.name] = str(error)
                 say(f"  failed: {error}")
@@ -77,22 +84,32 @@ def _run_all(runs: list[PlannedRun], output: Path) -> int:
     return 1 if failures else 0
 
 
-def _advance(run: PlannedRun, path: Path, signals: Signals) -> str:
-    """Start, resume or skip a run, and say how that ended."""
+def _advance(run: PlannedRun, path: Path, signals: Signals, judged: dict[str, str | None]) -> str:
+    """Start, resume or skip a run, and say how that ended.
+
+    Only the recipe knows whether a finished run's data are still the same, so one such run is launched for all that
+    share its inputs. `judged` keeps what the recipe found to have changed in each set of inputs.
+    """
     folder, settings = RunFolder(path), _settings(run)
     path.mkdir(exist_ok=True)
     if not folder.has_records():
         write_json(path / _SETTINGS, settings)
-    changes = _changes(path, settings)
-    if folder.read_summary().get("status") == "finished":
-        # The recipe would call it finished under another backend, precision or compression too.
-        if stale := [change for key, change in changes.items() if key not in {*_MOOT_ONCE_FINISHED, "epochs"}]:
-            raise ShardwiseError(
-                f"It finished with other settings: {'; '.join(stale)}. Delete {path}, or give another --output."
-            )
-        if "epochs" not in changes:
+    changes, before, inputs = _changes(path, settings), _summary(folder), None
+    is_lost = folder.has_records() and not before  # so it may have finished
+    is_done = before.get("status") == "finished" and "epochs" not in changes
+    # The recipe would call it finished under another backend, precision or compression too.
+    stale = [change for key, change in changes.items() if key not in {*_MOOT_ONCE_FINISHED, "epochs"}]
+    if stale and (is_lost or before.get("status") == "finished"):
+        raise _stale(path, f"{'ran' if is_lost else 'finished'} with other settings: {'; '.join(stale)}")
+    if is_whole := is_done and folder.model.is_file():
+        inputs, exported_at = _inputs(run, folder), folder.model.stat().st_mtime_ns
+        if change := judged.get(inputs):
+            raise _stale(path, f"finished with other data or weights: {change}")
+        # A model that was written to since the last launch gets its own, in which the recipe checks it.
+        if inputs in judged and exported_at <= (path / _SETTINGS).stat().st_mtime_ns:
             return "already finished"
-    if changes:
+        say("  checking that its data and weights are unchanged")
+    elif changes:
         say(f"  since its last launch, {'; '.join(changes.values())}")
 
     command, started, launched_before = _command(run, path), time.monotonic(), _launched_at(path)
@@ -101,8 +118,15 @@ def _advance(run: PlannedRun, path: Path, signals: Signals) -> str:
     launched = _launched_at(path) != launched_before
     if launched or not ending.status:  # a run that refused the new settings keeps its old ones
         write_json(path / _SETTINGS, settings)
-    summary = folder.read_summary()
+    summary = _summary(folder)
     status = summary.get("status")
+    if inputs and (change := (ending.cause or "").partition(_STALE)[2].partition(". Use the same")[0]):
+        judged[inputs] = change
+        raise _stale(path, f"finished with other data or weights: {change}")
+    if inputs and not ending.status:
+        judged[inputs] = None
+    if not ending.status and is_whole and not launched and folder.model.stat().st_mtime_ns == exported_at:
+        return "already finished"
     if not ending.status and status in ("finished", "stopped"):
         return f"{status} in {time.monotonic() - started:.0f} s"
     saved = launched and status == "interrupted" and f"interrupted, with step {summary['steps']} saved"
@@ -110,6 +134,33 @@ def _advance(run: PlannedRun, path: Path, signals: Signals) -> str:
         return saved or "interrupted"
     cause = ending.cause or saved or f"It ended with status {ending.status} and no message, as when a rank is killed."
     raise ShardwiseError(f"{cause} (see {path / _LOG})")
+
+
+def _stale(path: Path, how: str) -> ShardwiseError:
+    return ShardwiseError(f"It {how}. Delete {path}, or give another --output.")
+
+
+def _summary(folder: RunFolder) -> dict[str, Any]:
+    """Nothing if it is damaged, since the recipe then writes it anew."""
+    try:
+        summary = folder.read_summary()
+    except ShardwiseError:
+        return {}
+    needed = {"status", "epochs", "metrics"} if summary.get("status") == "finished" else {"status"}
+    return summary if needed <= summary.keys() else {}
+
+
+def _inputs(run: PlannedRun, folder: RunFolder) -> str:
+    """Equal for runs that stored the same identity and would read it from the same places. Any text may be a place."""
+    about = folder.read_about()
+    stored = [about.get(key) for key in ("format", "identity", "initial_weights")]
+    options = [
+        (key, value)
+        for key, value in flatten(about.get("config") or {})
+        if key.startswith("data") or '"' in json.dumps(value)
+    ]
+    files = [(key, text) for key, value in run.options if os.path.exists(text := as_text(value))]  # noqa: PTH110
+    return sha256(json.dumps([stored, options, files]).encode()).hexdigest()
 
 
 def _command(run: PlannedRun, path: Path) -> list[str]:
@@ -124,18 +175,20 @@ def _settings(run: PlannedRun) -> dict[str, str]:
         values["the DeepSpeed config"] = _digest(b"".join(file.read_bytes().split()))
     for key, value in run.options:
         values |= dotted(read_mapping(user_path(value), "config")) if key == "config" else {key: value}
+    if (given := values.get("deepspeed_config")) and (file := user_path(given)).is_file():
+        values[_GIVEN_JSON] = _digest(b"".join(file.read_bytes().split()))
     return {key: as_text(value) for key, value in values.items()}
 
 
 def _changes(path: Path, now: dict[str, str]) -> dict[str, str]:
     try:
-        before = dict(json.loads((path / _SETTINGS).read_bytes()))
+        before = dict(parse_json((path / _SETTINGS).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         raise ShardwiseError(f"{path} holds a run that no sweep started. Move it, or give another --output.") from None
     return {
         key: f"{key} was {before.get(key, 'unset')} and is now {now.get(key, 'unset')}"
         for key in before | now
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and (key != _GIVEN_JSON or key in before)  # older sweeps lack it
     }
 
 
