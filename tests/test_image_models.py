@@ -158,14 +158,22 @@ def test_a_resnet_is_torchvisions(device, always_winograd):
 
 
 def test_gradients_stay_channels_last():
-    model, layouts = tiny(), []
+    """BatchNorm is what a wrong layout slows. The pool's own gradient may be a broadcast, which has no layout."""
 
-    def watch(layer, inputs, output):
-        output.register_hook(lambda grad: layouts.append(grad.is_contiguous(memory_format=torch.channels_last)))
+    def layouts(inputs):
+        model, seen = tiny(), []
 
-    model.layer4.register_forward_hook(watch)
-    model(images(2, 3, 32, 32)).sum().backward()
-    assert layouts == [True]
+        def watch(layer, inputs, output):
+            output.register_hook(lambda grad: seen.append(grad.is_contiguous(memory_format=torch.channels_last)))
+
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.register_forward_hook(watch)
+        model(inputs).sum().backward()
+        return seen
+
+    assert layouts(images(2, 3, 32, 32)) == [True] * 12
+    assert not all(layouts(torch.randn(2, 3, 32, 32)))
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ from torchvision.transforms import functional as stock
 
 from shardwise.data.images import ImageConfig, ImageFormat, Transform, load_images, store
 from shardwise.data.images.pixels import Encoded, decode
+from shardwise.data.images.scale import training_whites
 from shardwise.data.images.unlabelled import read_images
 from shardwise.errors import ShardwiseError
 from shardwise.predict.images import predict
@@ -387,6 +388,20 @@ def test_values_that_one_scale_cannot_show_are_refused(tmp_path, usual, odd, dty
     put(deep_folders(tmp_path, usual.astype(dtype)) / "test/b/odd.png", deep(odd.astype(dtype)))
     with pytest.raises(ShardwiseError, match=rf"\A\S+odd\.png.*{message}"):
         load(tmp_path, memory_gb=memory_gb)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("compression", [1, 8], ids=["raw", "deflate"])
+def test_a_colour_tiff_of_12_bit_values(order, compression):
+    values = np.random.RandomState(0).randint(4096, size=(8, 8, 3))
+    strip = values.astype(f"{order}u2").tobytes()
+    strip = zlib.compress(strip) if compression == 8 else strip
+    tags = {256: 8, 257: 8, 258: 16, 259: compression, 262: 2, 273: 122, 277: 3, 278: 8, 279: len(strip)}
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    image = Encoded("x", header + entries + bytes(4) + strip)
+    pixels = decode(image, 3, 8, training_whites([image]))
+    assert np.abs(pixels.transpose(1, 2, 0) - values / 4095 * 255).max() <= 0.51
 
 
 def test_predict_refuses_a_scale_that_the_model_does_not_know(tmp_path, caplog):

@@ -34,9 +34,10 @@ class NarrowShortcut(nn.Conv2d):
 
 
 class GlobalAveragePool(nn.AdaptiveAvgPool2d):
-    """torch's returns a channels-first gradient, and the shortcuts carry that layout down the whole network.
+    """Average each channel, without giving the gradient a channels-first layout as older releases of torch do.
 
-    BatchNorm's backward pass is several times slower when its gradient and its input differ in layout.
+    The shortcuts would carry that layout down the whole network, and BatchNorm's backward pass is several times slower
+    when its gradient and its input differ in layout.
     """
 
     def forward(self, x: Tensor) -> Tensor:
