@@ -43,6 +43,7 @@ def main(config: Config) -> None:
     from torch.utils.data import DataLoader, Dataset
 
     from shardwise import Accelerator, Run, warmup_cosine
+    from shardwise.data.listing import report_unused
     from shardwise.data.weather import WeatherTask, load_weather
     from shardwise.forecast import forecast_errors, plot_maps, plot_rmse, rmse_metrics
     from shardwise.models.graphcast import graphcast_layers
@@ -53,9 +54,12 @@ def main(config: Config) -> None:
         inherited = run.inherited().get("task")
         data = load_weather(config.data, WeatherTask.from_dict(inherited) if inherited else None)
         task = data.task
+        if config.loss == "mse" and config.data.variable_weights:
+            report_unused(["data.variable_weights"], "--loss mse has no weights")
 
         def loader(samples: Dataset, shuffle: bool = False) -> DataLoader:
-            return DataLoader(samples, config.batch_size, shuffle, num_workers=config.data.workers)
+            workers = config.data.workers
+            return DataLoader(samples, config.batch_size, shuffle, num_workers=workers, persistent_workers=workers > 0)
 
         def loss_of(model: Callable[[Tensor], Tensor], batch: Sequence[Tensor]) -> Tensor:
             inputs, later_forcings, targets = batch

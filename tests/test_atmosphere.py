@@ -77,11 +77,14 @@ def test_rounding_errors_fade():
     assert np.abs(one - other).max() < 1e-11
 
 
-def test_the_fingerprint_ignores_rounding(record, tmp_path):
-    copy = shutil.copy(simulate_atmosphere(19, 240), tmp_path)
+def test_the_fingerprint_ignores_another_machines_rounding(record, tmp_path, monkeypatch):
+    here, fingerprint = simulate_atmosphere(19, 240), record.fingerprint
+    monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
+    (tmp_path / "era5").mkdir()
+    copy = shutil.copy(here, tmp_path / "era5")
     with netCDF4.Dataset(copy, "a") as file:
         file["temperature"][0] += 1e-4
-    assert open_record(copy).fingerprint == record.fingerprint
+    assert open_record(simulate_atmosphere(19, 240)).fingerprint == fingerprint
 
 
 @pytest.mark.parametrize(

@@ -258,7 +258,7 @@ def test_the_cache_key_follows_files_and_selections_and_the_fingerprint_values(t
 @pytest.mark.parametrize("step_hours", [3, 6])
 def test_hourly_precipitation_is_summed_over_the_hours_up_to_each_time(step_hours, tmp_path):
     data = with_rain(weather(range(25)))
-    data["tp"] *= xr.DataArray(np.arange(25), dims="time")
+    data["tp"] *= xr.DataArray(np.arange(25) * 7 % 11, dims="time")
     data["tisr"] = data.tp
     record = open_record(
         save(tmp_path, data.isel(time=slice(10)), data.isel(time=slice(10, 25))), step_hours=step_hours
@@ -266,9 +266,9 @@ def test_hourly_precipitation_is_summed_over_the_hours_up_to_each_time(step_hour
     ends = range(step_hours, 25, step_hours)  # the window that ends at 00:00 began the day before
     np.testing.assert_array_equal(record.times, START + np.array(ends) * HOUR)
     for index, end in enumerate(ends):
-        total = 1e-3 * sum(range(end - step_hours + 1, end + 1))
+        total = 1e-3 * sum(hour * 7 % 11 for hour in range(end - step_hours + 1, end + 1))
         np.testing.assert_allclose(record.read(f"total_precipitation_{step_hours}hr", index), total, rtol=1e-6)
-        np.testing.assert_allclose(record.read("toa_incident_solar_radiation", index), 1e-3 * end, rtol=1e-6)
+        np.testing.assert_allclose(record.read("toa_incident_solar_radiation", index), 1e-3 * (end * 7 % 11), rtol=1e-6)
 
 
 def test_a_gap_is_kept_and_the_incomplete_window_after_it_dropped(tmp_path):
@@ -335,8 +335,8 @@ def test_an_ensemble_needs_a_member(in_one_file, tmp_path):
     assert_holds(open_record(tmp_path, member=7), data + 7)
 
 
-def in_celsius(data):
-    return data.assign({"2m_temperature": (data["2m_temperature"] - 273.15).assign_attrs(units="degC")})
+def in_metres(data):
+    return data.assign({"2m_temperature": data["2m_temperature"].assign_attrs(units="m")})
 
 
 REFUSALS = {
@@ -346,7 +346,7 @@ REFUSALS = {
     "every 12 hours.*data.step_hours to 12": lambda d: [d.isel(time=slice(None, None, 2))],
     "duplicate times, such as 2020-01-01T06": lambda d: [d.isel(time=[0, 1, 1])],
     "conflicting values at the duplicate time 2020-01-01T00": lambda d: [d, d + 1],
-    "conflicting units": lambda d: [d.isel(time=[0, 1]), in_celsius(d.isel(time=[2, 3]))],
+    "conflicting units": lambda d: [d.isel(time=[0, 1]), in_metres(d.isel(time=[2, 3]))],
     "has the levels .*data.levels": lambda d: [d.isel(time=[0, 1]), d.isel(time=[2, 3], level=[0, 1])],
     "different levels": lambda d: [d, d.geopotential.sel(level=850).to_dataset(name="t")],
     "no time in common": lambda d: [d[["geopotential"]].isel(time=[0, 1]), d[["2m_temperature"]].isel(time=[2, 3])],

@@ -101,8 +101,8 @@ def test_a_task_uses_what_the_data_has_and_survives_json(load):
         (shape, torch.float32) for shape in [(84, 24), (2, 84, 5), (3, 84, 4)]
     ]
     assert data.samples("train", 1)[0][1].shape == (0, 84, 5)
-    with pytest.raises(ShardwiseError, match="format 2"):
-        WeatherTask.from_dict(task.to_dict() | {"format": 2})
+    with pytest.raises(ShardwiseError, match="format 3"):
+        WeatherTask.from_dict(task.to_dict() | {"format": 3})
 
 
 def test_statistics_open_each_file_once(tmp_path, monkeypatch):

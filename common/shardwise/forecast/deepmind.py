@@ -1,6 +1,5 @@
 """`shardwise import-graphcast`: a checkpoint in DeepMind's published layout as a run folder."""
 
-import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, fields
@@ -12,13 +11,12 @@ from zipfile import BadZipFile, is_zipfile
 import numpy as np
 import xarray as xr
 import yaml
-from safetensors.torch import save
 
 from shardwise.checkpoints import MODEL_FILE
-from shardwise.checkpoints.model_file import FORMAT
+from shardwise.checkpoints.model_file import model_bytes
 from shardwise.data.era5.names import describe
 from shardwise.data.weather import WeatherTask
-from shardwise.data.weather.forcings import FORCINGS
+from shardwise.data.weather.forcings import FORCINGS, PROGRESS
 from shardwise.data.weather.task import Statistic
 from shardwise.errors import ShardwiseError
 from shardwise.files import flush_to_disk
@@ -48,9 +46,9 @@ def import_graphcast(params: Path, stats: Path, output: Path) -> str:
         )
     settings = {"model": asdict(config)}
     about = {key: str(checkpoint.get(key, "not stated")) for key in ("description", "license")}
-    description = {"format": FORMAT, "recipe": "graphcast", "config": settings, "task": task.to_dict(), **about}
+    description = {"recipe": "graphcast", "config": settings, "task": task.to_dict(), **about}
     contents = {
-        MODEL_FILE: save(weights, {"format": "pt", "shardwise": json.dumps(description)}),
+        MODEL_FILE: model_bytes(weights, description),
         "config.yaml": yaml.safe_dump(settings, sort_keys=False).encode(),
     }
     _write_folder(output.resolve(), contents)
@@ -108,7 +106,7 @@ def _task(checkpoint: Checkpoint, stats: Path) -> WeatherTask:
         mean=mean,
         stddev=_read_statistic(stats, "stddev", names, levels)[0],
         diffs_stddev=_read_statistic(stats, "diffs_stddev", sorted({*inputs} & {*targets}), levels)[0],
-        attributes={name: describe(name, {}) for name in targets},
+        attributes={name: describe(name, {}) for name in names if name not in PROGRESS},
         radiation_from_data=True,
     )
 

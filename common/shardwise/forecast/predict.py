@@ -37,10 +37,13 @@ def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | N
         variables=None if task.radiation_from_data else sorted({*task.input_variables} - {*task.forcing_variables}),
         levels=task.levels or None,
         member=config.get("data", {}).get("member"),
+        model_units=task.data_units,
     )
     task = _on_input_grid(task, record)
     encoder = Encoder(task, record, with_targets=False)
-    latest = start_index(record, default_start(source, record) if start_time is None else start_time, task.step_hours)
+    latest = start_index(record, default_start(record) if start_time is None else start_time, task.step_hours)
+    for index in (latest - 1, latest):
+        encoder.require_same_units([index])
 
     plans = graphcast_layers(
         GraphCastConfig(**config["model"]), task.lat, task.lon, task.in_channels, task.out_channels

@@ -3,17 +3,16 @@
 import numpy as np
 
 from shardwise.data.era5 import Record, handles
-from shardwise.data.era5.sources import find_sources
 from shardwise.errors import ShardwiseError
 from shardwise.times import format_time
 
 
-def default_start(source: str, record: Record) -> np.datetime64:
+def default_start(record: Record) -> np.datetime64:
     """The last time, except in DeepMind's layout, where `time` is a lead beside a `datetime` and targets come last.
 
     There the inputs end at lead zero, or, as its published examples count from their first time, at the second time.
     """
-    with handles.reading(find_sources(source)[0]) as datasets:
+    with handles.reading(record.sources[0]) as datasets:
         lead, date = (datasets[0].variables.get(name) for name in ("time", "datetime"))
         if lead is None or date is None or lead.dtype.kind == "M":
             return record.times[-1]

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+import numpy as np
 import xarray as xr
 
 from shardwise.data.era5.classic import is_cut_short
@@ -79,9 +80,25 @@ def _netcdf_handle(location: str, mode: Literal["r"]) -> Any:
 
 
 def _open_zarr(source: Source) -> xr.Dataset:
+    import zarr
+
     # A web server lists no folders, so there the consolidated metadata is a must; on disk it may be out of date.
-    remote = "://" in source.location
-    return xr.open_dataset(source.location, engine="zarr", consolidated=remote, create_default_indexes=False, **LAZY)
+    options = {"engine": "zarr", "consolidated": "://" in source.location, "create_default_indexes": False, **LAZY}
+    dataset = xr.open_dataset(source.location, **options)
+    if unmarked := [
+        name for name, array in dataset.data_vars.items() if array.ndim > 1 and not _marks_absence(array.encoding)
+    ]:
+        with zarr.config.set({"array.read_missing_chunks": False}):
+            strict = xr.open_dataset(source.location, **options)
+        dataset.update({name: strict.variables[name] for name in unmarked})
+    return dataset
+
+
+def _marks_absence(encoding: dict[Any, Any]) -> bool:
+    """Whether a chunk that the store lacks is read as NaN, rather than as a real value."""
+    fill = encoding.get("fill_value", encoding.get("_FillValue"))  # Zarr 2 has one value for both
+    marks = [mark for key in ("_FillValue", "missing_value") for mark in np.ravel(encoding.get(key, []))]
+    return fill is not None and bool(fill != fill or fill in marks)
 
 
 @cache  # opening scans the whole file, and the result holds no handle

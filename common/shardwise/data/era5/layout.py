@@ -1,25 +1,24 @@
 """Recognising the dimensions of a file's variables, under the names that ERA5's many deliveries give them."""
 
-import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 import xarray as xr
 
-from shardwise.data.era5 import handles, names
+from shardwise.data.era5 import grib, handles, names, units
 from shardwise.data.era5.grid import Grid
 from shardwise.data.era5.pieces import Piece, TimeAxis
 from shardwise.data.era5.record import Kind
 from shardwise.data.era5.sources import Source
+from shardwise.data.listing import report_unused
 from shardwise.errors import ShardwiseError
-
-logger = logging.getLogger(__name__)
 
 LATITUDES = ("latitude", "lat")
 LONGITUDES = ("longitude", "lon")
 TIMES = ("valid_time", "datetime", "time")  # beside one of the first two, `time` is a forecast's start or lead
 LEVELS = ("level", "pressure_level", "isobaricInhPa", "plev")
 MEMBERS = ("number", "member", "realization", "ensemble_member")
+MAX_HPA = 1100
 GENERATED = "shardwise_generated"  # the attribute of a simulated file that says how it was made
 
 
@@ -33,11 +32,12 @@ class Layout:
                 f"{source.label} is not on a global latitude-longitude grid: it is regional, reduced Gaussian or "
                 "projected. Download the whole area on a regular grid, or regrid it."
             )
-        self.grid = Grid.of(lat.values, lon.values)
+        self.grid = Grid.of(self._degrees(lat, "latitudes"), self._degrees(lon, "longitudes"))
         self.grid_dims = (lat.dims[0], lon.dims[0])
         self.level = _first(dataset, LEVELS)
         self.member = _first(dataset, MEMBERS)
         self.time = self._time_axis()
+        self.messages = grib.inventory(source) if source.format == "grib" else None
 
     def variables(self) -> Iterator[tuple[str, Hashable]]:
         """The long and the stored name of each field on the grid."""
@@ -47,8 +47,25 @@ class Layout:
                 at_surface = name == "geopotential" and not self._has_levels(name, variable.variable)
                 yield "geopotential_at_surface" if at_surface else name, stored_name
 
+    def off_grid(self) -> list[str]:
+        """The variables that vary, but not over the grid, except those that describe an axis."""
+        stored = self.dataset.variables
+        of_axes = {*TIMES, *LEVELS, *MEMBERS, *LATITUDES, *LONGITUDES, "expver"}
+        of_axes |= {str(variable.attrs.get("bounds")) for variable in stored.values()}
+        return [
+            f"{name} in {self.source.label}"
+            for name in map(str, self.dataset.data_vars)
+            if stored[name].ndim and not set(self.grid_dims) <= set(stored[name].dims)
+            if name not in of_axes and not name.startswith(names.CLOCK_PREFIXES)
+        ]
+
     def piece(self, name: str, stored_name: Hashable, member: int | None) -> Piece:
         variable = self.dataset.variables[stored_name]
+        if self.messages and (place := self.messages["conflicts"].get(str(stored_name))):
+            raise ShardwiseError(
+                f"{name} has conflicting values within {self.source.label}: {place}. Keep one of them, "
+                "with grib_copy for example, or list the other variables in data.variables."
+            )
         time = self.time if self.time and self.time.dim in (None, *variable.dims) else None
         levels = self._levels(name) if self._has_levels(name, variable) else {}
         level_dim = _dim(self.level) if levels else None
@@ -91,7 +108,28 @@ class Layout:
             fixed=fixed,
             # cfgrib's preferred chunks are whole variables, though it decodes field by field.
             chunks={} if self.source.format == "grib" or kind == "static" else _chunks(variable),
+            states_units=bool(names.stated_units(variable.attrs)),
+            resolution=abs(float(variable.encoding.get("scale_factor", 0))),
+            periods=self._periods(name, stored_name),
         )
+
+    def _degrees(self, axis: xr.Variable, what: str) -> np.ndarray:
+        stated = names.stated_units(axis.attrs) or "degrees"
+        if (conversion := units.conversion(stated, "degrees")) is None:
+            raise ShardwiseError(f"The {what} of {self.source.label} are in {stated!r}. Give them in degrees.")
+        return axis.values if conversion[0] == 1 else (axis.values.astype(np.float64) * conversion[0]).round(5)
+
+    def _periods(self, name: str, stored_name: Hashable) -> list[float]:
+        """From GRIB's step ranges, or from CF's time bounds."""
+        if self.messages:
+            return self.messages["periods"].get(str(stored_name), [])
+        stored = self.dataset.variables
+        summed = name == names.HOURLY_PRECIPITATION or "time: sum" in str(stored[stored_name].attrs.get("cell_methods"))
+        time = _first(self.dataset, TIMES)
+        bounds = stored.get(time.attrs.get("bounds", "")) if summed and time is not None else None
+        if bounds is None or bounds.dtype.kind != "M":
+            return []
+        return np.unique((np.ptp(bounds.values, axis=-1) / np.timedelta64(1, "h")).round(3)).tolist()
 
     def _time_axis(self) -> TimeAxis | None:
         for name in TIMES:
@@ -128,12 +166,17 @@ class Layout:
 
     def _levels(self, name: str) -> dict[int, int]:
         assert self.level is not None
-        pressures = self.level.values.ravel() / (100 if self.level.attrs.get("units") == "Pa" else 1)
+        stored = self.level.values.ravel()
+        stated = names.stated_units(self.level.attrs) or ("Pa" if stored.max() > MAX_HPA else "hPa")
+        conversion = units.conversion(stated, "hPa")
+        pressures = stored * (conversion[0] if conversion else 1)
         levels = {round(pressures[position]): int(position) for position in pressures.argsort()}
         of_model = any(word in str(self.level.attrs.get("long_name")).lower() for word in ("model", "hybrid"))
-        if of_model or len(levels) != len(pressures) or not np.allclose(list(levels), np.sort(pressures)):
+        whole = len(levels) == len(pressures) and np.allclose(list(levels), np.sort(pressures))
+        if of_model or not conversion or not whole or not 0 < min(levels) <= max(levels) <= MAX_HPA:
             raise ShardwiseError(
-                f"The levels of {name} in {self.source.label} are not distinct pressures in whole hPa. "
+                f"The levels of {name} in {self.source.label} are not distinct pressures in whole hPa: they run from "
+                f"{stored.min():g} to {stored.max():g} {stated}. "
                 "Download it on pressure levels, or list the other variables in data.variables."
             )
         return levels
@@ -157,16 +200,22 @@ def members_error(label: str, numbers: Iterable[int], member: int | None) -> Sha
     return ShardwiseError(f"{label} holds the ensemble members {listed}{unmet}. Choose one with data.member.")
 
 
-def scan(source: Source, wanted: Callable[[str], bool], member: int | None) -> tuple[list[Piece], set[str], str | None]:
-    """The wanted pieces of a source, the names of all its variables, and its recipe if it was generated."""
+def scan(
+    source: Source, wanted: Callable[[str], bool], member: int | None, unused: list[str]
+) -> tuple[list[Piece], set[str], str | None]:
+    """The wanted pieces of a source, the names of all its variables, and its recipe if it was generated.
+
+    Variables that are not on the grid are added to `unused`.
+    """
     pieces, found, recipe = [], set(), None
     with handles.reading(source) as datasets:
         for index, dataset in enumerate(datasets):
             lat, lon = _first(dataset, LATITUDES), _first(dataset, LONGITUDES)
             if lat is None or lon is None:
-                logger.warning("Passing over %s, which has no latitude and longitude", source.label)
+                report_unused([source.label], "no latitude and longitude")
                 continue
             layout = Layout(source, index, dataset, lat, lon)
+            unused += [name for name in layout.off_grid() if wanted(name)]
             recipe = dataset.attrs.get(GENERATED)
             for name, stored_name in layout.variables():
                 found.add(name)

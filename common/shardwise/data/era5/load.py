@@ -2,27 +2,32 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from shardwise.data.era5 import handles, names
+from shardwise.data.era5 import handles, names, units
 from shardwise.data.era5.grid import Grid
 from shardwise.data.era5.layout import members_error, scan
+from shardwise.data.era5.padding import find_padding, require_empty
 from shardwise.data.era5.pieces import Piece
-from shardwise.data.era5.precipitation import HOUR, Precipitation, summed_name
+from shardwise.data.era5.precipitation import DAY, HOUR, Precipitation, by_period, summed_name
 from shardwise.data.era5.record import Record
 from shardwise.data.era5.series import Series, Static, join, shared_times
 from shardwise.data.era5.sources import as_url, find_sources
+from shardwise.data.listing import report_unused
 from shardwise.errors import ShardwiseError
+from shardwise.times import format_time
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # part of the cache key: raise it with any change to the values read
-ACCUMULATIONS = (names.HOURLY_PRECIPITATION, "toa_incident_solar_radiation")
+VERSION = 2  # part of the cache key: raise it with any change to the values read
+ACCUMULATIONS = (names.HOURLY_PRECIPITATION, names.RADIATION)
 MAX_EMPTY_START = np.timedelta64(48, "h")
 SHORTEST_MONTH = np.timedelta64(28, "D")
 
@@ -49,12 +54,16 @@ def open_record(
     variables: Sequence[str] | None = None,
     levels: Sequence[int] | None = None,
     member: int | None = None,
+    model_units: Mapping[str, str] | None = None,
 ) -> Record:
-    """Open NetCDF, a zip of it, GRIB, a Zarr store or its URL, or a folder of these, reading only a few fields."""
+    """Open NetCDF, a zip of it, GRIB, a Zarr store or its URL, or a folder of these, reading only a few fields.
+
+    `model_units` has the units of each variable that a trained model needs; those are converted.
+    """
     try:
         selection = select(path, step_hours, variables, member)
         selection.grid.require_global(selection.label)
-        return assemble(selection, levels)
+        return assemble(selection, levels, model_units)
     finally:
         handles.close_all()
 
@@ -72,8 +81,9 @@ def select(
     asked = None if variables is None else {public(names.long_name(name)) for name in variables}
     pieces: dict[str, list[Piece]] = defaultdict(list)
     available, recipes = set(), set()
+    off_grid: list[str] = []
     for source in find_sources(path):
-        scanned, found, recipe = scan(source, lambda name: asked is None or public(name) in asked, member)
+        scanned, found, recipe = scan(source, lambda name: asked is None or public(name) in asked, member, off_grid)
         for piece in scanned:
             pieces[piece.name].append(piece)
         available |= set(map(public, found))
@@ -85,36 +95,55 @@ def select(
             f"data.variables asks for {', '.join(sorted(asked - available)) or 'nothing'}, "
             f"but {label} has only {', '.join(sorted(available))}."
         )
+    for name in list(pieces):
+        named = by_period(pieces.pop(name), step_hours)
+        pieces[named[0].name] += named
+    report_unused(off_grid, "not on the grid of latitudes and longitudes")
     if summed_name(step_hours) in pieces:
-        pieces.pop(names.HOURLY_PRECIPITATION, None)
+        hourly = pieces.pop(names.HOURLY_PRECIPITATION, [])
+        report_unused({f"tp in {piece.source.label}" for piece in hourly}, f"the data have {summed_name(step_hours)}")
     chosen = {name: _one_member(pieces[name], member, label) for name in sorted(pieces)}
     grid = _one_grid([piece for group in chosen.values() for piece in group])
     return Selection(label, chosen, grid, step_hours, asked is not None, recipes.pop() if len(recipes) == 1 else None)
 
 
-def assemble(selection: Selection, levels: Sequence[int] | None = None) -> Record:
+def assemble(
+    selection: Selection, levels: Sequence[int] | None = None, model_units: Mapping[str, str] | None = None
+) -> Record:
     step = selection.step_hours * HOUR
     variables: Variables = {}
+    without_units = set()
     changing = sum(pieces[0].kind != "static" for pieces in selection.pieces.values())
     for name, pieces in selection.pieces.items():
         pieces = [replace(piece, sharers=max(1, changing)) for piece in pieces]
         if levels is not None and pieces[0].kind == "atmospheric":
             pieces = _on_levels(pieces, levels)
         hourly = name == names.HOURLY_PRECIPITATION
-        variable = join(pieces, HOUR if hourly else step)
+        public = summed_name(selection.step_hours) if hourly else name
+        variable = join(pieces, HOUR if hourly else step, (model_units or {}).get(public, units.UNKNOWN))
         if hourly and isinstance(variable, Series):
-            variables[summed_name(selection.step_hours)] = Precipitation(variable, selection.step_hours)
+            variables[public] = Precipitation(variable, selection.step_hours)
         else:
-            variables[name] = variable
+            variables[public] = variable
+        if not any(piece.states_units for piece in pieces):
+            without_units.add(public)
+    checks = _leave_out_padding(variables, selection)
     if not selection.explicit:
-        variables = _without_masked(variables)
+        variables = _without_masked(variables, model_units)
     pressures = _one_level_set(variables)
     times = _times(variables, selection)
+    _report_idle_files(selection, times)
+    for rain in variables.values():
+        if isinstance(rain, Precipitation):
+            rain.refuse_running_totals([times[0] - step, times[-1] - DAY])
+            checks.append(partial(rain.refuse_running_totals, list(rain.hourly.timelines[0].starts[1:])))
+    checks += [timeline.check_sizes for series in _series(variables) for timeline in series.timelines]
 
     grid = selection.grid
     sources = sorted({piece.source for pieces in selection.pieces.values() for piece in pieces})
     members = [piece.member for pieces in selection.pieces.values() for piece in pieces]
-    key = repr((VERSION, sources, members, sorted(variables), pressures, selection.step_hours)).encode()
+    in_units = {name: variable.attributes["units"] for name, variable in variables.items()}
+    key = repr((VERSION, sources, members, in_units, pressures, selection.step_hours)).encode()
     on_levels = f", {len(pressures)} pressure level{'s' * (len(pressures) > 1)}" if pressures else ""
     description = (
         f"{'a generated atmosphere (simulated, not real weather)' if selection.recipe else selection.label}: "
@@ -124,8 +153,62 @@ def assemble(selection: Selection, levels: Sequence[int] | None = None) -> Recor
     )
     if gaps := int(np.count_nonzero(np.diff(times) != step)):
         description += f", {gaps} gap{'s' * (gaps > 1)} in time"
-    cache_key = xxhash.xxh3_64_hexdigest(key + times.tobytes())
-    return Record(grid.lat, grid.lon, pressures, times, variables, description, cache_key, selection.recipe)
+    return Record(
+        lat=grid.lat,
+        lon=grid.lon,
+        levels=pressures,
+        times=times,
+        variables=variables,
+        description=description,
+        sources=sources,
+        selection_key=xxhash.xxh3_64_hexdigest(key + times.tobytes()),
+        member=next((member for member in members if member is not None), None),
+        without_units=without_units,
+        checks=checks,
+        recipe=selection.recipe,
+    )
+
+
+def _report_idle_files(selection: Selection, times: np.ndarray) -> None:
+    idle: set[str] = set()
+    used: set[str] = set()
+    for name, pieces in selection.pieces.items():
+        for piece in pieces:
+            # Hourly precipitation is used at the times in between too.
+            axis = None if piece.kind == "static" or name == names.HOURLY_PRECIPITATION else piece.time
+            has_one = (
+                axis is None or (times[times.searchsorted(axis.times).clip(max=len(times) - 1)] == axis.times).any()
+            )
+            (used if has_one else idle).add(piece.source.label)
+    report_unused(idle - used, "no time that lies on a step and that the other variables have")
+
+
+def _series(variables: Variables) -> list[Series]:
+    stored = (variable.hourly if isinstance(variable, Precipitation) else variable for variable in variables.values())
+    return [variable for variable in stored if isinstance(variable, Series)]
+
+
+def _leave_out_padding(variables: Variables, selection: Selection) -> list[Callable[[], None]]:
+    """Shorten the variables' times, and return the check that nothing but padding was cut off."""
+    if not (changing := _series(variables)):
+        return []
+    before, after = find_padding(changing, selection.label)
+    padding = np.concatenate([before, after])
+    if not len(padding):
+        return []
+    ends = [
+        f"the {len(end):,} time(s) from {format_time(end[0])} to {format_time(end[-1])}"
+        for end in (before, after)
+        if len(end)
+    ]
+    report_unused(ends, "padding, with only missing values (NaN)")
+    whole = [copy(series) for series in changing]
+    for series in changing:
+        if len(kept := np.setdiff1d(series.times, padding, assume_unique=True)):
+            series.times = kept
+    hours = np.timedelta64(selection.step_hours, "h")
+    on_steps = padding[(padding - changing[0].times[0]) % hours == np.timedelta64(0, "s")]
+    return [partial(require_empty, whole, on_steps, selection.label)]
 
 
 def _one_member(pieces: list[Piece], member: int | None, label: str) -> list[Piece]:
@@ -171,7 +254,7 @@ def _one_level_set(variables: Variables) -> list[int]:
 
 def _stored_times(name: str, series: Series) -> np.ndarray:
     """An archive pads an accumulation with empty fields until its first window is full; those times do not count."""
-    times = series.times()
+    times = series.times
     if name.startswith(ACCUMULATIONS):
         for index, time in enumerate(times[times <= times[0] + MAX_EMPTY_START]):
             if not np.isnan(series.at(time)).all():
@@ -179,12 +262,20 @@ def _stored_times(name: str, series: Series) -> np.ndarray:
     return times
 
 
-def _without_masked(variables: Variables) -> Variables:
+def _without_masked(variables: Variables, model_units: Mapping[str, str] | None) -> Variables:
+    """A mask, as of land in sea-surface temperature, is there first and last. Any other NaN is a fault, found later."""
     kept: Variables = {}
     for name, variable in variables.items():
         stored = variable.hourly if isinstance(variable, Precipitation) else variable
-        first = stored.at(_stored_times(name, stored)[0]) if isinstance(stored, Series) else stored.piece.read(0)
-        if np.isnan(first).any():
+        first = (
+            stored.at(_stored_times(name, stored)[0])
+            if isinstance(stored, Series)
+            else stored.piece.read(stored.position)
+        )
+        unneeded = model_units is not None and name not in model_units
+        if np.isnan(first).any() and (
+            unneeded or isinstance(stored, Static) or np.isnan(stored.at(stored.times[-1])).any()
+        ):
             logger.warning("Leaving out %s: %.3g%% of its first field is NaN", name, 100 * np.isnan(first).mean())
         else:
             kept[name] = variable

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from shardwise.data.era5.units import UNKNOWN
+
 
 class Known(NamedTuple):
     short_names: str
@@ -47,7 +49,6 @@ SURFACE = {
     "total_column_water": Known("tcw", "kg m-2"),
     "total_column_water_vapour": Known("tcwv", "kg m-2", "atmosphere_mass_content_of_water_vapor"),
     "total_precipitation": Known("tp", "m", "lwe_thickness_of_precipitation_amount"),
-    "total_precipitation_6hr": Known("", "m", "lwe_thickness_of_precipitation_amount"),
     "toa_incident_solar_radiation": Known("tisr", "J m-2"),
 }
 STATIC = {
@@ -67,6 +68,7 @@ STATIC = {
 }
 KNOWN = ATMOSPHERIC | SURFACE | STATIC
 HOURLY_PRECIPITATION = "total_precipitation"
+RADIATION = "toa_incident_solar_radiation"
 CLOCK_PREFIXES = ("year_progress", "day_progress")  # computed from the time, never read
 
 _LONG_NAMES = {short: name for name, known in KNOWN.items() for short in known.short_names.split()}
@@ -77,12 +79,18 @@ def long_name(name: str) -> str:
     return _LONG_NAMES.get(name, name)
 
 
+def stated_units(stored: Mapping[Any, Any]) -> str:
+    """The units among a variable's attributes, or nothing."""
+    units = next((str(stored[key]).strip() for key in ("units", "Units", "unit") if key in stored), "")
+    return "" if units == UNKNOWN else units
+
+
 def describe(name: str, stored: Mapping[Any, Any]) -> dict[str, str]:
     """CF attributes from those that a file stores, completed from the tables."""
-    known = KNOWN.get(name, Known("", "unknown"))
+    known = KNOWN.get(HOURLY_PRECIPITATION if name.startswith(HOURLY_PRECIPITATION) else name, Known("", UNKNOWN))
     attributes = {
         "long_name": str(stored.get("long_name") or name.replace("_", " ")),
-        "units": str(stored.get("units") or known.units),
+        "units": stated_units(stored) or known.units,
     }
     standard_name = known.standard_name or str(stored.get("standard_name", "unknown"))
     return attributes if standard_name == "unknown" else attributes | {"standard_name": standard_name}

@@ -10,6 +10,7 @@ from shardwise.data.era5 import handles
 from shardwise.data.era5.grid import Grid
 from shardwise.data.era5.record import Kind
 from shardwise.data.era5.sources import Source
+from shardwise.errors import ShardwiseError
 
 CACHE_BYTES = 384 << 20  # in each process
 MAX_BLOCK_BYTES = 64 << 20
@@ -55,6 +56,14 @@ class Piece:
     fixed: dict[Hashable, int]
     """The position along every other dimension."""
     chunks: dict[Hashable, int]
+    states_units: bool
+    """Otherwise `attributes` has ERA5's."""
+    resolution: float
+    """The step between packed values, or zero."""
+    periods: list[float]
+    """The lengths in hours of the periods that an accumulation's values cover, if the file says."""
+    conversion: tuple[float, float] = (1.0, 0.0)
+    """The scale and offset from the file's units to those in `attributes`."""
     stride: int = 1
     """Only every so-manyth time is worth keeping, when the data are finer than the step."""
     sharers: int = 1
@@ -112,12 +121,26 @@ class Piece:
         }
         with handles.reading(self.source) as datasets:
             stored = datasets[self.dataset].variables[self.stored_name]
-            part = stored.isel({**axes, **self.fixed}, missing_dims="ignore").compute()
+            try:
+                part = stored.isel({**axes, **self.fixed}, missing_dims="ignore").compute()
+            except Exception as error:
+                if type(error).__name__ != "ChunkNotFoundError":  # by name, to spare other formats Zarr's import
+                    raise
+                when = (
+                    f" at or soon after {self.time.times[self.time.positions == times.start][0]}" if self.time else ""
+                )
+                raise ShardwiseError(
+                    f"{self.name} in {self.source.label} lacks a chunk{when}, which its fill value would turn into a "
+                    "constant field. Copy the store again. If it omits constant chunks on purpose, rewrite it with "
+                    "to_zarr(..., write_empty_chunks=True)."
+                ) from error
         values = part.set_dims([*axes, *self.grid_dims]).values[:, ::stride]
         if self.levels:
             values = values[:, :, [span.index(position) for position in self.levels.values()]]
         values = values.take(self.grid.rows, axis=3).take(self.grid.columns, axis=4).astype(np.float32, copy=False)
         values[np.abs(values) > UNWRITTEN] = np.nan
+        if self.conversion != (1, 0):
+            values = (values * np.float64(self.conversion[0]) + self.conversion[1]).astype(np.float32)
         first, *others = self.versions or [0]
         block = values[first]
         for version in others:

@@ -1,18 +1,50 @@
 """ERA5's hourly precipitation, summed over each step."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+
 import numpy as np
 
-from shardwise.data.era5 import names
+from shardwise.data.era5 import names, units
+from shardwise.data.era5.pieces import Piece
 from shardwise.data.era5.record import Kind
 from shardwise.data.era5.series import Series
 from shardwise.errors import ShardwiseError
 
 HOUR = np.timedelta64(1, "h")
 SHORTEST_GAP = np.timedelta64(24, "h")  # a longer break is a gap in the record, a shorter one a faulty download
+DAY = 24 * HOUR
+ROUNDING = 2e-3  # of a field's largest value: packing lets a running total fall by less than this
+REMEDY = "Take the differences between its times, or leave it out by listing the other variables in data.variables."
 
 
 def summed_name(step_hours: int) -> str:
     return f"{names.HOURLY_PRECIPITATION}_{step_hours}hr"
+
+
+def by_period(pieces: list[Piece], step_hours: int) -> list[Piece]:
+    """Refuse an accumulation that its files say is a running total. Sums over a step are named as such."""
+    periods = sorted({hours for piece in pieces for hours in piece.periods})
+    longest = max(pieces, key=lambda piece: max(piece.periods, default=0))
+    place = f"{longest.name} in {longest.source.label}"
+    if len(periods) > 1:
+        raise ShardwiseError(
+            f"{place} is accumulated over periods that vary from {periods[0]:g} to {periods[-1]:g} hours, "
+            f"as since a forecast's start. {REMEDY}"
+        )
+    if longest.name != names.HOURLY_PRECIPITATION:
+        return pieces
+    if units.conversion(stated := longest.attributes["units"], "m s-1", longest.name):
+        raise ShardwiseError(f"{place} is a rate, in {stated!r}. Give each hour's amount, in m or mm.")
+    if periods in ([], [1]):
+        return pieces
+    if periods != [step_hours] or not all(piece.periods for piece in pieces):
+        raise ShardwiseError(
+            f"{place} is accumulated over {periods[0]:g} hours, but tp must cover one hour throughout, or one step of "
+            f"{step_hours}. Sum it over each step as {summed_name(step_hours)}, or change data.step_hours."
+        )
+    return [replace(piece, name=summed_name(step_hours)) for piece in pieces]
 
 
 class Precipitation:
@@ -27,6 +59,24 @@ class Precipitation:
     def at(self, time: np.datetime64) -> np.ndarray:
         hours = [self.hourly.at(time - back * HOUR) for back in range(self.step_hours)]
         return np.asarray(np.sum(hours, axis=0, dtype=np.float64), dtype=np.float32)
+
+    def refuse_running_totals(self, starts: Iterable[np.datetime64]) -> None:
+        """Look at a day from each start. Every hour, rain eases somewhere; a total falls only when it is reset."""
+        times = self.hourly.times
+        for start in starts:
+            day = times[times.searchsorted(start) : times.searchsorted(start + DAY, "right")]
+            rises = falls = 0
+            for before, after in pairwise(map(self.hourly.at, day)):
+                change = after - before
+                if change.min() < -ROUNDING * before.max():
+                    falls += 1
+                elif change.mean() > 0:
+                    rises += 1
+            if rises >= max(3, 2 * falls):
+                raise ShardwiseError(
+                    f"{names.HOURLY_PRECIPITATION} (tp) falls nowhere in {rises} of the {len(day) - 1} hours from "
+                    f"{day[0]}, so it is accumulated since midnight or a forecast's start, not over each hour. {REMEDY}"
+                )
 
     def complete(self, times: np.ndarray, hours: np.ndarray) -> np.ndarray:
         """Those of `times` whose window lies in `hours`. Only the record's ends, or a gap, excuse the others."""

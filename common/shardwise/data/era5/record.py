@@ -1,6 +1,7 @@
 """A weather record in one layout, whatever the files that hold it."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Buffer, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Protocol
@@ -8,9 +9,17 @@ from typing import Literal, Protocol
 import numpy as np
 import xxhash
 
+from shardwise.cache import cache_folder
+from shardwise.data.era5.names import RADIATION
+from shardwise.data.era5.sources import Source
 from shardwise.errors import ShardwiseError
+from shardwise.fingerprint import fingerprint, remembered
+
+logger = logging.getLogger(__name__)
 
 Kind = Literal["surface", "atmospheric", "static"]
+Observer = Callable[[str, int, np.ndarray], None]
+"""Is shown a variable's name, a time's index and the field."""
 
 
 class Variable(Protocol):
@@ -38,8 +47,15 @@ class Record:
     """The times that every variable has: datetime64[s], ascending, whole steps apart, with gaps where the files are."""
     variables: Mapping[str, Variable]
     description: str
-    cache_key: str
+    sources: list[Source]
+    selection_key: str
     """Changes when the files or the selection from them do."""
+    member: int | None
+    """The ensemble member that is read, if the files number them."""
+    without_units: set[str]
+    """The variables whose files state no units, so that ERA5's are assumed."""
+    checks: list[Callable[[], None]]
+    """Those that read too much to be made on opening. They go with a pass over all the values."""
     recipe: str | None = None
     """For generated data, what they were generated from."""
 
@@ -73,9 +89,53 @@ class Record:
         return field
 
     @cached_property
+    def cache_key(self) -> str:
+        """Changes when the values do. A server tells of no chunk's change, so a few fields stand in there."""
+        remote = any("://" in source.location for source in self.sources)
+        return self.selection_key + (self.outline if remote else "")
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether this is the cache's own generated file. A copy keeps the attribute, but may have been edited."""
+        own = (cache_folder() / f"era5/{self.recipe}.nc").resolve()
+        return [source.location for source in self.sources] == [str(own)]
+
+    @property
     def fingerprint(self) -> str:
-        """The same for the same data, under any path, in any layout and on any machine."""
-        # Names, coordinates and a few fields only: hashing all values would read the whole record.
+        """That of every variable."""
+        return self.fingerprint_of(sorted(self.variables))
+
+    def fingerprint_of(self, names: Sequence[str], observe: Observer | None = None) -> str:
+        """The same for the same values, under any path, in any layout and on any machine.
+
+        It takes a pass over all the values, which refuses any NaN and is remembered while the files are untouched.
+        With `observe`, the pass is made in any case.
+        """
+        measured = fingerprint(self._contents(names, observe)) if observe else None
+        if self.is_simulated:  # its values depend on the machine's rounding
+            return self.outline
+        key = ("weather", self.cache_key, list(names))
+        return remembered(key, lambda: measured or fingerprint(self._contents(names, None)))
+
+    def _contents(self, names: Sequence[str], observe: Observer | None) -> Iterator[Buffer | str]:
+        logger.info("Reading all %d times once, to check and measure them. Later runs remember.", len(self.times))
+        yield repr((list(names), self.levels, len(self.lat), len(self.lon), len(self.times)))
+        for axis in (np.rint(self.lat * 1000), np.rint(self.lon * 1000), self.times):
+            yield axis.astype("<i8").tobytes()
+        for check in self.checks:
+            check()
+        changing = [name for name in names if self.variables[name].kind != "static"]
+        for index, time in enumerate(self.times):  # outermost, so that a file of several variables is opened once
+            for name in changing if index else names:
+                # Radiation is computed where it is missing.
+                field = self.variables[name].at(time) if name == RADIATION else self.read(name, index)
+                if observe:
+                    observe(name, index, field)
+                yield np.ascontiguousarray(field, "<f4").data
+
+    @cached_property
+    def outline(self) -> str:
+        """A hash of the names, the coordinates, and the first and last fields. It was format 1's fingerprint."""
         digest = xxhash.xxh3_64(repr((self.recipe, self.surface, self.atmospheric, self.static, self.levels)).encode())
         for axis in (self.lat * 1000, self.lon * 1000):
             digest.update(np.rint(axis).astype("<i8").tobytes())

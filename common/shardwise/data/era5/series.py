@@ -1,20 +1,25 @@
 """A variable joined from its pieces in several files."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.data.era5 import names, units
 from shardwise.data.era5.pieces import Piece, TimeAxis
 from shardwise.data.era5.record import Kind
 from shardwise.errors import ShardwiseError
 
-PACKING_ERROR = 1e-3  # of a field's range: two copies of it that were packed differently stay closer than this
+PACKING_ERROR = 1e-4  # of a level's range: copies that went through GRIB's 16 bits stay closer than this
+
+
+def probes(count: int) -> list[int]:
+    """Evenly spaced indices, with both ends, at which to look for values on a time axis that may be padded."""
+    return np.unique(np.linspace(0, count - 1, 65, dtype=int)).tolist()
 
 
 class Static:
@@ -23,19 +28,20 @@ class Static:
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.piece = first = pieces[0]
         self.attributes = first.attributes
-        field = first.read(0)
-        if first.time and not _agree(field, first.read(len(first.time.times) - 1)):
+        self.position = _filled_position(first)
+        field = first.read(self.position)
+        if not _agree(field, first.read(_filled_position(first, last=True)), first):
             raise ShardwiseError(
                 f"{first.stored_name} in {first.source.label} has no level, so it is read as the static {first.name}, "
                 "but it changes with time. If it lies on a pressure level, add a `level` coordinate; "
                 "or list the other variables in data.variables."
             )
         for other in pieces[1:]:
-            if not _agree(field, other.read(0)):
+            if not _agree(field, other.read(_filled_position(other)), first, other):
                 raise _conflict(first, other, "values")
 
     def at(self, time: np.datetime64) -> np.ndarray:
-        return self.piece.read(0).copy()
+        return self.piece.read(self.position).copy()
 
 
 class Span(NamedTuple):
@@ -51,9 +57,8 @@ class Timeline:
         self.spans = sorted(spans, key=lambda span: span.axis.times[0])
         self.starts = np.array([span.axis.times[0] for span in self.spans])
         self.ends = np.array([span.axis.times[-1] for span in self.spans])
-        for index, span in enumerate(self.spans):
-            for earlier in np.flatnonzero(self.ends[:index] >= self.starts[index]):
-                _check_overlap(self.spans[earlier], span)
+        for start in self.starts[1:][self.starts[1:] <= np.maximum.accumulate(self.ends)[:-1]]:
+            self.at(start)  # overlapping files that have nothing in common are refused at once
 
     def times(self) -> np.ndarray:
         if len(self.spans) == 1:
@@ -61,11 +66,28 @@ class Timeline:
         return np.unique(np.concatenate([span.axis.times for span in self.spans]))
 
     def at(self, time: np.datetime64) -> np.ndarray:
-        for index in np.flatnonzero((self.starts <= time) & (time <= self.ends)):
-            piece, axis = self.spans[index]
-            if (position := axis.find(time)) is not None:
-                return piece.read(position)
-        raise KeyError(time)
+        """Files may overlap, where they agree."""
+        (first, field), *others = (
+            (piece, piece.read(position))
+            for piece, axis in (self.spans[i] for i in np.flatnonzero((self.starts <= time) & (time <= self.ends)))
+            if (position := axis.find(time)) is not None
+        )
+        for other, copy in others:
+            if not _agree(field, copy, first, other):
+                raise _conflict(first, other, f"values at the duplicate time {time}")
+        return field
+
+    def check_sizes(self) -> None:
+        """Files that state no units must have values of the same size as the others."""
+        if len(self.spans) == 1 or all(piece.states_units for piece, _ in self.spans):
+            return
+        middles = ((piece, piece.read(int(axis.positions[len(axis.positions) // 2]))) for piece, axis in self.spans)
+        for (one, field), (other, later) in pairwise(middles):
+            if units.differ_in_size(one.name, later, field.mean((1, 2)), field.std((1, 2))):
+                raise ShardwiseError(
+                    f"{one.name} averages {field.mean():.4g} in {one.source.label} and {later.mean():.4g} in "
+                    f"{other.source.label}, as if in other units. Give each file a true `units` attribute."
+                )
 
 
 class Series:
@@ -77,8 +99,6 @@ class Series:
         by_levels = defaultdict(list)
         owners: dict[int, Piece] = {}
         for piece in pieces:
-            if _plain_units(piece) != _plain_units(first):
-                raise _conflict(first, piece, f"units ({first.attributes['units']}; {piece.attributes['units']})")
             for level in piece.levels:
                 owner = owners.setdefault(level, piece)
                 if owner.levels.keys() != piece.levels.keys():
@@ -91,14 +111,18 @@ class Series:
         self.timelines = [Timeline(group, step) for group in by_levels.values()]
         stacked = [level for levels in by_levels for level in levels]
         self.order = None if stacked == self.levels else np.argsort(stacked)
-        if len(self.timelines) > 1 and not len(self.times()):
+        if len(self.timelines) > 1 and not len(self.times):
             raise ShardwiseError(
                 f"The files have {first.name} on the levels {' and '.join(str(list(key)) for key in by_levels)}, "
                 "but never at the same time. Choose among them with data.levels."
             )
 
+    @cached_property
     def times(self) -> np.ndarray:
         return shared_times(timeline.times() for timeline in self.timelines)
+
+    def has(self, time: np.datetime64) -> bool:
+        return bool((self.times[self.times.searchsorted(time) :][:1] == time).any())
 
     def at(self, time: np.datetime64) -> np.ndarray:
         field = np.concatenate([timeline.at(time) for timeline in self.timelines])
@@ -109,40 +133,64 @@ def shared_times(axes: Iterable[np.ndarray]) -> np.ndarray:
     return reduce(lambda a, b: a if np.array_equal(a, b) else np.intersect1d(a, b, assume_unique=True), axes)
 
 
-def join(pieces: Sequence[Piece], step: np.timedelta64) -> Static | Series:
+def join(pieces: Sequence[Piece], step: np.timedelta64, model_units: str = units.UNKNOWN) -> Static | Series:
+    """In the units of a model, or else of the files, or ERA5's where the files differ."""
     for one, other in pairwise(pieces):
         if one.kind != other.kind:
             raise _conflict(one, other, f"dimensions ({one.kind}; {other.kind})")
+    pieces = _in_same_units(pieces, model_units)
     return Static(pieces) if pieces[0].kind == "static" else Series(pieces, step)
+
+
+def _filled_position(piece: Piece, last: bool = False) -> int:
+    positions = probes(len(piece.time.times) if piece.time else 1)[:: -1 if last else 1]
+    return next((position for position in positions if not np.isnan(piece.read(position)).all()), 0)
 
 
 def _stride(axis: TimeAxis, step: np.timedelta64) -> int:
     return max(1, int(step // (axis.times[1] - axis.times[0]))) if len(axis.times) > 1 else 1
 
 
-def _check_overlap(one: Span, other: Span) -> None:
-    """Downloads may overlap, if they agree at the first and the last time that they share."""
-    times, ours, theirs = np.intersect1d(one.axis.times, other.axis.times, assume_unique=True, return_indices=True)
-    for index in (0, -1) if len(times) else ():
-        ours_at, theirs_at = int(one.axis.positions[ours[index]]), int(other.axis.positions[theirs[index]])
-        if not _agree(one.piece.read(ours_at), other.piece.read(theirs_at)):
-            raise _conflict(one.piece, other.piece, f"values at the duplicate time {times[index]}")
+def _in_same_units(pieces: Sequence[Piece], model_units: str) -> list[Piece]:
+    first = next((piece for piece in pieces if piece.attributes["units"] != units.UNKNOWN), pieces[0])
+    name, wanted = first.name, first.attributes["units"]
+    given = {piece.attributes["units"] for piece in pieces} - {units.UNKNOWN}
+    usual = names.describe(name, {})["units"]
+    if model_units != units.UNKNOWN:
+        wanted = model_units
+    elif any(units.conversion(one, wanted, name) != (1, 0) for one in given) and units.conversion(wanted, usual, name):
+        wanted = usual
+    converted = []
+    for piece in pieces:
+        stated = piece.attributes["units"]
+        conversion = units.conversion(wanted if stated == units.UNKNOWN else stated, wanted, name)
+        if conversion is None and model_units == units.UNKNOWN:
+            raise _conflict(first, piece, f"units ({first.attributes['units']}; {stated})")
+        if conversion is None:
+            raise ShardwiseError(
+                f"{name} in {piece.source.label} is in {stated!r}, which cannot be converted to the model's "
+                f"{wanted!r}. Convert it, or correct its `units` attribute."
+            )
+        attributes, resolution = piece.attributes | {"units": wanted}, piece.resolution * conversion[0]
+        converted.append(replace(piece, attributes=attributes, conversion=conversion, resolution=resolution))
+    return converted
 
 
-def _agree(one: np.ndarray, other: np.ndarray) -> bool:
-    present = one[np.isfinite(one)]
-    tolerance = PACKING_ERROR * np.ptp(present) if present.size else 0
+def _agree(one: np.ndarray, other: np.ndarray, *pieces: Piece) -> bool:
+    ranges = np.nan_to_num(np.fmax.reduce(one, (1, 2), keepdims=True) - np.fmin.reduce(one, (1, 2), keepdims=True))
+    tolerance = PACKING_ERROR * ranges + sum(piece.resolution for piece in pieces)
     return np.allclose(one, other, rtol=1e-6, atol=tolerance, equal_nan=True)
 
 
-def _plain_units(piece: Piece) -> str:
-    """The same for ECMWF's `m s**-1` and CF's `m s-1`, and for the spellings of a pure number."""
-    units = re.sub(r"[*^ ]", "", piece.attributes["units"])
-    return "1" if units in ("(0-1)", "~", "dimensionless") else units
-
-
 def _conflict(one: Piece, other: Piece, what: str) -> ShardwiseError:
+    place = f"in {one.source.label} and {other.source.label}"
+    if one.source == other.source:
+        stored = (
+            "two kinds of message"
+            if one.stored_name == other.stored_name
+            else f"{one.stored_name} and {other.stored_name}"
+        )
+        place = f"within {one.source.label}, which has it as {stored}"
     return ShardwiseError(
-        f"{one.name} has conflicting {what} in {one.source.label} and {other.source.label}. "
-        "Remove one of them, or list the other variables in data.variables."
+        f"{one.name} has conflicting {what} {place}. Remove one of them, or list the other variables in data.variables."
     )

@@ -1,17 +1,18 @@
 """Finding the files and stores under a path, by their contents: the CDS has delivered zips that are named .nc."""
 
+import os
 import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import xxhash
-
 from shardwise.cache import cached
+from shardwise.data.listing import CLUTTER, children, report_unused
 from shardwise.errors import ShardwiseError
+from shardwise.fingerprint import stamp
 
 Format = Literal["netcdf", "grib", "zarr"]
 
@@ -25,7 +26,7 @@ SIGNATURES: dict[bytes, Format] = {
 ZIP_SIGNATURE = b"PK\x03\x04"
 DATA_SUFFIXES = {".nc", ".nc4", ".netcdf", ".grib", ".grib1", ".grib2", ".grb", ".grb2", ".zip"}
 ZARR_MARKERS = (".zgroup", ".zmetadata", "zarr.json")
-MAX_STAMPED_CHUNKS = 5000
+GRIB_INDEX = ".idx"  # cfgrib leaves these beside the files that it opens
 
 
 class Source(NamedTuple):
@@ -39,16 +40,18 @@ class Source(NamedTuple):
 
 def find_sources(path: str | Path) -> list[Source]:
     if url := as_url(path):
-        return [Source(url, "zarr", url, "")]
+        return [Source(url, "zarr", url, _remote_stamp(url))]
     root = Path(path).expanduser()
     if not root.exists():
         raise ShardwiseError(f"{root} does not exist.")
+    unused: list[str] = []
     try:
-        sources = list(_walk(root.resolve()))
+        sources = list(_walk(root.resolve(), unused))
     except OSError as error:
         raise ShardwiseError(f"{root} cannot be read: {error}.") from error
     if not sources:
         raise ShardwiseError(f"Found no NetCDF, GRIB or Zarr data in {root}.")
+    report_unused(unused, "not NetCDF, GRIB or the top level of a Zarr store")
     return sources
 
 
@@ -61,45 +64,69 @@ def as_url(path: str | Path) -> str | None:
     return f"https://storage.googleapis.com/{rest}" if scheme == "gs" else f"{scheme}://{rest}"
 
 
-def _walk(path: Path) -> Iterator[Source]:
+def _walk(path: Path, unused: list[str], above: tuple[Path, ...] = ()) -> Iterator[Source]:
     if any((path / marker).exists() for marker in ZARR_MARKERS):
-        yield Source(str(path), "zarr", str(path), _stamp(*path.iterdir(), *islice(_chunks(path), MAX_STAMPED_CHUNKS)))
+        # Not listing.walk, which passes over the metadata's dotted names.
+        files = [f"{folder}/{name}" for folder, _, names in os.walk(path, followlinks=True) for name in names]
+        unused += [entry.path for entry in children(path) if entry.is_dir() and _is_group(Path(entry.path))]
+        yield Source(str(path), "zarr", str(path), stamp(sorted(files)))
     elif path.is_dir():
-        for entry in sorted(path.iterdir()):
-            if not entry.name.startswith("."):
-                yield from _walk(entry)
+        if (real := path.resolve()) not in above:
+            for entry in children(path):
+                yield from _walk(path / entry.name, unused, (*above, real))
     else:
         with path.open("rb") as file:
             signature = file.read(4)
         if signature in SIGNATURES:
-            yield Source(str(path), SIGNATURES[signature], str(path), _stamp(path))
+            yield Source(str(path), SIGNATURES[signature], str(path), stamp([path]))
         elif signature == ZIP_SIGNATURE:
-            yield from _unzip(path)
-        elif path.suffix.lower() in DATA_SUFFIXES:
-            raise ShardwiseError(f"{path} is not NetCDF, GRIB or a zip. If its download failed, repeat or remove it.")
+            yield from _unzip(path, unused)
+        else:
+            _pass_over(path, str(path), unused)
 
 
-def _chunks(folder: Path) -> Iterator[Path]:
-    for entry in sorted(folder.iterdir()):
-        yield from _chunks(entry) if entry.is_dir() else [entry]
+def _is_group(folder: Path) -> bool:
+    metadata = folder / "zarr.json"
+    return (folder / ".zgroup").exists() or (metadata.exists() and b'"shape"' not in metadata.read_bytes())
 
 
-def _stamp(*paths: Path) -> str:
-    states = sorted((str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in paths)
-    return xxhash.xxh3_64_hexdigest(repr(states).encode())
+def _pass_over(path: Path, label: str, unused: list[str]) -> None:
+    if path.suffix.lower() in DATA_SUFFIXES:
+        raise ShardwiseError(
+            f"{label} is not NetCDF, GRIB or a zip of them. If its download failed, repeat or remove it."
+        )
+    if path.suffix != GRIB_INDEX:
+        unused.append(label)
 
 
-def _unzip(path: Path) -> Iterator[Source]:
+def _remote_stamp(url: str) -> str:
+    """What the server says of the store's metadata, such as its ETag. Asking after every chunk would take hours."""
+    import fsspec
+
+    for marker in (".zmetadata", "zarr.json"):
+        with suppress(OSError, ValueError, ImportError):  # opening the store says what is wrong
+            filesystem, location = fsspec.url_to_fs(f"{url}/{marker}")
+            facts = filesystem.info(location)
+            return repr([facts.get(key) for key in ("size", "ETag", "Last-Modified", "LastModified", "Content-MD5")])
+    return ""
+
+
+def _unzip(path: Path, unused: list[str]) -> Iterator[Source]:
     """Compressed members cannot be read in random order, so they are unpacked into the cache, once."""
-    stamp = _stamp(path)
+    state = stamp([path])
     try:
         with zipfile.ZipFile(path) as archive:
             for index, member in enumerate(archive.infolist()):
+                name = Path(member.filename)
+                if member.is_dir() or any(part[0] == "." or part.lower() in CLUTTER for part in name.parts):
+                    continue
                 with archive.open(member) as file:
                     signature = file.read(4)
                 if signature in SIGNATURES:
-                    copy = _unpack(archive, member, f"era5/unzipped/{stamp}-{index}")
-                    yield Source(str(copy), SIGNATURES[signature], f"{member.filename} in {path}", stamp)
+                    copy = _unpack(archive, member, f"era5/unzipped/{state}-{index}")
+                    yield Source(str(copy), SIGNATURES[signature], f"{member.filename} in {path}", state)
+                else:
+                    _pass_over(name, str(path / member.filename.lstrip("/")), unused)
     except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise ShardwiseError(f"{path} cannot be unzipped ({error}). If its download failed, repeat it.") from error
 

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.data.era5 import Record
+from shardwise.data.era5 import Record, units
 from shardwise.data.weather.forcings import RADIATION, compute_forcing
 from shardwise.data.weather.task import WeatherTask
 from shardwise.errors import ShardwiseError
+from shardwise.times import format_time
 
 
 class Encoder:
@@ -22,6 +23,19 @@ class Encoder:
             {name: np.array(values, np.float32)[:, None, None] for name, values in statistic.items()}
             for statistic in (task.mean, task.stddev, task.diffs_stddev)
         )
+
+    def require_same_units(self, indices: list[int]) -> None:
+        """Refuse a variable that is plainly not in the model's units at any of these times, whatever its file says."""
+        task, record = self._task, self._record
+        for name in sorted({*task.data_variables} & {*record.variables}):
+            variable, statistics = record.variables[name], (task.mean[name], task.stddev[name])
+            if all(units.differ_in_size(name, variable.at(time), *statistics) for time in record.times[indices]):
+                time = record.times[indices[0]]
+                raise ShardwiseError(
+                    f"{name} is not in the model's units ({task.data_units[name]}): read in those, its values at "
+                    f"{format_time(time)} are of size {np.sqrt(np.mean(variable.at(time) ** 2)):.4g}, and the "
+                    f"model's of {units.size(*statistics):.4g}. Give it a true `units` attribute, or convert it."
+                )
 
     def sample(
         self, latest: int, steps: int, with_inputs: bool = True, with_targets: bool = True

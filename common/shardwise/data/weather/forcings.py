@@ -4,7 +4,8 @@ from math import cos, pi, sin, sqrt, tau
 
 import numpy as np
 
-RADIATION = "toa_incident_solar_radiation"
+from shardwise.data.era5.names import RADIATION
+
 PROGRESS = ("day_progress_cos", "day_progress_sin", "year_progress_cos", "year_progress_sin")
 FORCINGS = tuple(sorted((RADIATION, *PROGRESS)))
 

@@ -8,12 +8,14 @@ from typing import Literal
 from xxhash import xxh3_64_hexdigest
 
 from shardwise.data.era5 import Record, open_record, simulate_atmosphere
+from shardwise.data.listing import report_unused
 from shardwise.data.weather.encoder import Encoder
 from shardwise.data.weather.forcings import FORCINGS
 from shardwise.data.weather.samples import Samples, latest_inputs, split_times
 from shardwise.data.weather.statistics import training_statistics
 from shardwise.data.weather.task import WeatherTask
 from shardwise.errors import ShardwiseError
+from shardwise.fingerprint import Fingerprint
 from shardwise.options.weather import WeatherConfig
 from shardwise.times import format_time
 
@@ -24,15 +26,19 @@ class WeatherData:
     Attributes:
         task: On the record's grid.
         description: One line for the log.
-        fingerprint: Equal for the same data, split and task, on any machine and under any path.
+        fingerprint: Equal for the same values, split and task, on any machine and under any path.
     """
 
-    def __init__(self, record: Record, task: WeatherTask, parts: dict[str, range]) -> None:
+    def __init__(self, record: Record, task: WeatherTask, parts: dict[str, range], inherited: bool) -> None:
         self.task, self._times, self._parts = task, record.times, parts
         self._encoder = Encoder(task, record, with_targets=True)
+        if inherited:
+            self._encoder.require_same_units(list(parts["train"][:: 1 + len(parts["train"]) // 16]))
         spans = (f"{len(part)} {name} from {format_time(record.times[part.start])}" for name, part in parts.items())
         self.description = f"{record.description}; times: {', '.join(spans)}"
-        self.fingerprint = f"{record.fingerprint}-{parts['validation'].start}-{parts['test'].start}-{_digest(task)}"
+        contents = record.fingerprint_of([name for name in task.data_variables if name in record.variables])
+        use = f"{parts['validation'].start}-{parts['test'].start}-{_digest(task)}"
+        self.fingerprint = Fingerprint(f"{contents}-{use}", in_format_1=lambda: f"{record.outline}-{use}")
 
     def samples(self, split: Literal["train", "validation", "test"], steps: int = 1) -> Samples:
         """In order of time. Targets lie inside the split, and inputs may reach back before it."""
@@ -50,7 +56,7 @@ class WeatherData:
 
 
 def load_weather(config: WeatherConfig, task: WeatherTask | None = None) -> WeatherData:
-    """Every rank calls this. A given task keeps its variables, levels and statistics, and takes the data's grid."""
+    """Every rank calls this. A given task keeps its variables, units and statistics, and takes the data's grid."""
     if task and task.step_hours != config.step_hours:
         raise ShardwiseError(
             f"data.step_hours is {config.step_hours}, but the model to start from takes steps of {task.step_hours}."
@@ -61,17 +67,34 @@ def load_weather(config: WeatherConfig, task: WeatherTask | None = None) -> Weat
         variables=config.variables,
         levels=config.levels or (task.levels if task else None) or None,
         member=config.member,
+        model_units=task.data_units if task else None,
     )
     parts = split_times(record.times, config)
     for split in parts:  # an empty one is refused before the long pass for the statistics
         latest_inputs(record.times, parts, split, 1, config.step_hours)
+    inherited = task is not None
     task = task or _fit_task(record, len(parts["train"]), config.step_hours)
     if unknown := sorted({*(config.variable_weights or ())} - {*task.target_variables}):
         raise ShardwiseError(
             f"data.variable_weights names {', '.join(unknown)}, but the targets are {', '.join(task.target_variables)}."
         )
     task = replace(task, variable_weights=config.variable_weights or {})
-    return WeatherData(record, task.on_grid(record.lat, record.lon), parts)
+    _report_unused(config, record, task)
+    return WeatherData(record, task.on_grid(record.lat, record.lon), parts, inherited)
+
+
+def _report_unused(config: WeatherConfig, record: Record, task: WeatherTask) -> None:
+    unused = {*record.variables} - {*task.data_variables}
+    report_unused(unused & {*FORCINGS}, "it is computed from the time")
+    report_unused(unused - {*FORCINGS}, "the model to start from has no such variable")
+    if config.levels and not record.levels:
+        report_unused(["data.levels"], "no variable in use has pressure levels")
+    if config.member is not None and record.member is None:
+        report_unused(["data.member"], "the data are not an ensemble")
+    if config.path:
+        sizes = ("generated_lat_points", "generated_steps")
+        changed = [f"data.{name}" for name in sizes if getattr(config, name) != getattr(WeatherConfig, name)]
+        report_unused(changed, "data.path gives the data")
 
 
 def _fit_task(record: Record, training_times: int, step_hours: int) -> WeatherTask:
@@ -89,8 +112,8 @@ def _fit_task(record: Record, training_times: int, step_hours: int) -> WeatherTa
         mean=statistics["mean"],
         stddev=statistics["stddev"],
         diffs_stddev=statistics["diffs_stddev"],
-        attributes={name: record.attributes(name) for name in targets},
-    )
+        attributes={name: record.attributes(name) for name in [*targets, *record.static]},
+    ).doubting_units(record.without_units)
 
 
 def _digest(task: WeatherTask) -> str:

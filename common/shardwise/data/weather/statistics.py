@@ -1,46 +1,38 @@
-"""Means and spreads of the training times, streamed through once and cached."""
+"""Means and spreads of the training times, taken in the pass that fingerprints the record, and cached."""
 
-import json
-import logging
 from math import sqrt
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
-from shardwise.cache import cached
 from shardwise.data.era5 import Record
 from shardwise.data.weather.forcings import PROGRESS, RADIATION, compute_forcing
 from shardwise.data.weather.task import Statistic
-
-logger = logging.getLogger(__name__)
+from shardwise.fingerprint import remembered
 
 
 def training_statistics(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:
     """`mean`, `stddev` and `diffs_stddev` of `names` and the forcings, over the record's first `times` times."""
-    key = xxh3_64_hexdigest(repr((record.cache_key, names, record.levels, times, step_hours)).encode())
-    path = cached(
-        f"weather/statistics-1-{key}.json",
-        lambda draft: draft.write_text(json.dumps(_measure(record, names, times, step_hours))),
-    )
-    return json.loads(path.read_text())
+    key = ("weather statistics 1", record.cache_key, names, times, step_hours)
+    return remembered(key, lambda: _measure(record, names, times, step_hours))
 
 
 def _measure(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:
-    logger.info("Measuring the statistics of %d training times. They are cached for later runs.", times)
     # Those of a whole cycle: by a short record's own, every other season would be an outlier.
     mean, stddev = {name: [0.0] for name in PROGRESS}, {name: [sqrt(0.5)] for name in PROGRESS}
     diffs_stddev = {}
     follows_previous = np.diff(record.times[:times], prepend=record.times[0]) == np.timedelta64(step_hours, "h")
     values, changes = ({name: _Moments() for name in [*names, RADIATION]} for _ in range(2))
     previous: dict[str, np.ndarray] = {}
-    changing = [name for name in names if name not in record.static]
-    for index in range(times):  # outermost, so that a file of several variables is opened once
-        for name in changing if index else names:
-            field = record.read(name, index)
+
+    def observe(name: str, index: int, field: np.ndarray) -> None:
+        if index < times:
             values[name].add(field)
             if follows_previous[index]:
                 changes[name].add(np.subtract(field, previous[name], dtype=np.float64))
             previous[name] = field
+
+    record.fingerprint_of(sorted(names), observe)
+    for index in range(times):
         values[RADIATION].add(compute_forcing(RADIATION, record.times[index], record.lat, record.lon))
     for name, moments in values.items():
         # A constant field has no spread to divide by.

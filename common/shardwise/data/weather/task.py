@@ -1,6 +1,6 @@
 """What a weather model reads and predicts, and the arithmetic on batches that follows from it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.data.era5 import names, units
+from shardwise.data.era5.layout import MAX_HPA
 from shardwise.data.weather.channels import ChannelTables, channel_tables
+from shardwise.data.weather.forcings import RADIATION
 from shardwise.errors import ShardwiseError
 
-FORMAT = 1
+FORMAT = 2
 Statistic = dict[str, list[float]]
 """By variable: a value for each of the task's levels, or a single one."""
 
@@ -38,7 +41,7 @@ class WeatherTask:
     stddev: Statistic
     diffs_stddev: Statistic
     attributes: dict[str, dict[str, str]]
-    """The targets' CF attributes, such as `units`."""
+    """The CF attributes, such as `units`, of all that is read from data: inputs, statics and targets."""
     radiation_from_data: bool = False
     """Prefer the data's solar radiation to the computed one, as DeepMind's models do."""
     variable_weights: dict[str, float] = field(default_factory=dict)
@@ -53,9 +56,38 @@ class WeatherTask:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         values: dict[str, Any] = stored | {"lat": np.array(stored["lat"]), "lon": np.array(stored["lon"])}
-        if (found := values.pop("format")) != FORMAT:
+        if (found := values.pop("format")) not in (1, FORMAT):
             raise ShardwiseError(f"The run's weather task has format {found}, not {FORMAT}. Upgrade Shardwise.")
-        return cls(**values)
+        return cls(**values) if found == FORMAT else cls(**values)._from_format_1()
+
+    def _from_format_1(self) -> Self:
+        """It had units for targets only, assumed ERA5's unchecked, and took "Pa" by any other name for hPa."""
+        attributes = {name: names.describe(name, {}) for name in self.data_variables}
+        assumed = [
+            name for name, usual in attributes.items() if self.attributes.get(name, usual)["units"] == usual["units"]
+        ]
+        for name in {*self.static_variables} - {"geopotential_at_surface"}:  # the others' labels vary between files
+            attributes[name]["units"] = units.UNKNOWN
+        levels = [level // 100 for level in self.levels] if max(self.levels, default=0) > MAX_HPA else self.levels
+        return replace(self, attributes=attributes | self.attributes, levels=levels).doubting_units(assumed)
+
+    def doubting_units(self, assumed: Iterable[str]) -> Self:
+        """Mark as unknown those of the `assumed` variables' units that the statistics rule out."""
+        attributes = dict(self.attributes)
+        for name in {*assumed} & {*attributes}:
+            if not units.can_be_in(attributes[name]["units"], name, units.size(self.mean[name], self.stddev[name])):
+                attributes[name] = attributes[name] | {"units": units.UNKNOWN}
+        return replace(self, attributes=attributes)
+
+    @property
+    def data_variables(self) -> list[str]:
+        """Those that are read from data rather than computed. Radiation need not be there."""
+        read = {*self.input_variables, *self.target_variables} - {*self.forcing_variables}
+        return sorted(read | ({RADIATION} & {*self.forcing_variables} if self.radiation_from_data else set()))
+
+    @property
+    def data_units(self) -> dict[str, str]:
+        return {name: self.attributes[name]["units"] for name in self.data_variables}
 
     def on_grid(self, lat: np.ndarray, lon: np.ndarray) -> Self:
         return replace(self, lat=np.asarray(lat, np.float64), lon=np.asarray(lon, np.float64))
@@ -86,9 +118,9 @@ class WeatherTask:
     def out_channels(self) -> int:
         return max(channels.stop for channels in self.target_slices.values())
 
-    def _slices(self, names: list[str]) -> Iterator[slice]:
+    def _slices(self, variables: list[str]) -> Iterator[slice]:
         stop = 0
-        for name in names:
+        for name in variables:
             start, stop = stop, stop + (len(self.levels) if name in self.atmospheric_variables else 1)
             yield slice(start, stop)
 
