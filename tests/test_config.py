@@ -63,6 +63,8 @@ def test_the_resolved_config_parses_to_itself(tmp_path):
         ("model.rank: 0.1\nmodel: {rank: 0.2}", "bad.yaml: It has model.rank a second time, on line 2"),
         ("epochs: many", "epochs"),
         ("lr: [1", "line 1"),
+        ("lr:\nepochs: 2", "lr has no value"),
+        ("data:\n  generated_test_samples:", "data.generated_test_samples has no value"),
         ("batch_size: 0", "batch_size must be positive"),
         ("lr: .nan", "lr must be positive"),
         ("output: ~no-such-user/a", "output ~no-such-user/a starts with an unknown home"),

@@ -30,7 +30,7 @@ HOSTILE = {
     "deep by aliases": (chain("[*]", 600), "nested more than"),
     "recursive": ("&a [*a]", r"alias \*a is inside"),
     "recursive merge": ("&a {<<: *a}", r"alias \*a is inside"),
-    "wide by aliases": (chain("[*, *, *, *, *, *, *, *, *]", 12), "aliases stand for more than"),
+    "wide by aliases": (chain("[*, *, *, *, *, *, *, *, *]", 6), "aliases stand for more than"),
     "wide by merges": (chain("{<<: [*, *, *, *, *, *, *, *, *]}", 12), "aliases stand for more than"),
     "long text": (f"[&a {'x' * 50_000}{', *a' * 5000}]", "aliases stand for more than"),
 }

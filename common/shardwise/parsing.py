@@ -56,6 +56,7 @@ class OptionParser:
         parser.add_argument("--config", action="config", help="A YAML file of these options. Repeat it to add layers.")
         parser.add_argument("--local_rank", type=int, help=SUPPRESS, default=SUPPRESS)  # the deepspeed launcher's
         parser.add_class_arguments(config_type, help="Options")
+        self._defaults = parser.get_defaults()
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The dataclass's arguments."""
@@ -72,16 +73,27 @@ class OptionParser:
             except ValueError as error:
                 raise ShardwiseError(f"The value of {flag}: {error}") from error
         try:
-            values = self._parser.instantiate(self._parser.parse_args(list(arguments)))
+            parsed = self._parser.parse_args(list(arguments))
+            self._refuse_empty_values(parsed)
+            values = self._parser.instantiate(parsed)
         except (ArgumentError, yaml.YAMLError) as error:
             raise ShardwiseError(_UNKNOWN_OPTION.sub(self._unknown, str(error))) from error
         except RecursionError:  # a dotted key of hundreds of parts
             raise ShardwiseError("An option is nested too deep.") from None
         return {key: value for key, value in vars(values).items() if key not in ("config", "local_rank")}
 
+    def _refuse_empty_values(self, parsed: Namespace) -> None:
+        """jsonargparse holds a flag's null to the option's type, but not a file's."""
+        for key, value in parsed.items():
+            if value is None and self._defaults.get(key) is not None:
+                try:
+                    self._parser.parse_args([f"--{key}=null"])
+                except ArgumentError:
+                    raise ShardwiseError(f"{key} has no value in a config file. Give one, or remove it.") from None
+
     def _unknown(self, match: re.Match[str]) -> str:
         name, dashes = ".".join(filter(None, match.groups())), "--" if match[1] else ""
-        known = [*self._parser.get_defaults().keys()]
+        known = [*self._defaults.keys()]
         in_a_section = [option for option in known if option.endswith(f".{name}")]
         similar = in_a_section or get_close_matches(name, known, n=1, cutoff=0.75)
         hint = f"Is {dashes}{similar[0]} meant?" if similar else "Its --help lists them."
