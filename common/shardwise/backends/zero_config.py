@@ -204,7 +204,7 @@ def _stated(section: Any, name: str, aliases: Mapping[str, str] = {}) -> dict[st
         raise ValueError(f"{name} must be a JSON object")
     stated: dict[str, Any] = {}
     for key, value in section.items():
-        present = aliases.get(key) or _OLDER_NAMES.get(key, key)
+        present = aliases.get(key) or _OLDER_NAMES.get(key) or key
         if value not in ("auto", None) and stated.setdefault(present, value) != value:
             raise ValueError(f"{name} has {present} in two spellings, with different values")
     return stated

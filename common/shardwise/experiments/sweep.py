@@ -23,7 +23,6 @@ from shardwise.experiments.launcher import deepspeed_file, launch_command, paste
 from shardwise.experiments.options import as_flags, as_text, dotted, read_mapping, user_path
 from shardwise.files import write_json
 from shardwise.run.folder import RunFolder
-from shardwise.run.settings import flatten
 
 _LOG, _SETTINGS = "output.log", ".sweep.json"
 _MOOT_ONCE_FINISHED = {"stop_at_step", "time_limit", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}
@@ -156,7 +155,7 @@ def _inputs(run: PlannedRun, folder: RunFolder) -> str:
     stored = [about.get(key) for key in ("format", "identity", "initial_weights")]
     options = [
         (key, value)
-        for key, value in flatten(about.get("config") or {})
+        for key, value in dotted(about.get("config") or {}).items()
         if key.startswith("data") or '"' in json.dumps(value)
     ]
     files = [(key, text) for key, value in run.options if os.path.exists(text := as_text(value))]  # noqa: PTH110
@@ -175,8 +174,8 @@ def _settings(run: PlannedRun) -> dict[str, str]:
         values["the DeepSpeed config"] = _digest(b"".join(file.read_bytes().split()))
     for key, value in run.options:
         values |= dotted(read_mapping(user_path(value), "config")) if key == "config" else {key: value}
-    if (given := values.get("deepspeed_config")) and (file := user_path(given)).is_file():
-        values[_GIVEN_JSON] = _digest(b"".join(file.read_bytes().split()))
+    if (given := values.get("deepspeed_config")) and user_path(given).is_file():
+        values[_GIVEN_JSON] = _digest(b"".join(user_path(given).read_bytes().split()))
     return {key: as_text(value) for key, value in values.items()}
 
 
