@@ -1,14 +1,22 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+
+# Most of a launch is imports, so keep their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint bench
 
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+$(BIN)/python$(VERSION):
+	@$(PYTHON) -c 'import sys; sys.exit(not sys.version.startswith("$(VERSION)."))' 2> /dev/null || { \
+	  echo "error: Shardwise needs python$(VERSION) on the PATH, or as PYTHON=FILE. To get it: uv python install $(VERSION)" >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+
+$(INSTALLED): setup.cfg pyproject.toml | $(BIN)/python$(VERSION)
+	$(BIN)/python -m pip install --quiet --upgrade --editable '.[dev]'
 	touch $@
 
 demo: $(INSTALLED)

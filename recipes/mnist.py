@@ -41,8 +41,9 @@ def main(config: Config) -> None:
         form = ImageFormat(channels=1, size=28, mean=(0.1307,), std=(0.3081,))
         data = load_images(config.data, "mnist", form)
         transform = Transform(form, accelerator.device, config.seed, config.crop_padding)
+        workers: dict = {"num_workers": data.workers, "persistent_workers": data.workers > 0}
         train, validation, test = (
-            DataLoader(samples, config.batch_size, shuffle=samples is data.train, num_workers=data.workers)
+            DataLoader(samples, config.batch_size, shuffle=samples is data.train, **workers)
             for samples in (data.train, data.validation, data.test)
         )
         model = MNISTNet(config.model, len(data.classes))

@@ -61,8 +61,9 @@ def main(config: Config) -> None:
         form = ImageFormat(3, config.image_size, config.mean, config.std)
         data = load_images(config.data, "cifar10", form)
         transform = Transform(form, accelerator.device, config.seed, config.crop_padding, config.flip, config.cutout)
+        workers: dict = {"num_workers": data.workers, "persistent_workers": data.workers > 0}
         train, validation, test = (
-            DataLoader(samples, config.batch_size, shuffle=samples is data.train, num_workers=data.workers)
+            DataLoader(samples, config.batch_size, shuffle=samples is data.train, **workers)
             for samples in (data.train, data.validation, data.test)
         )
         model = build_classifier(config.model, len(data.classes), form.size, load_weights=not run.has_weights())

@@ -46,10 +46,11 @@ def assert_interrupted(run):
         ("deepspeed", "everyone", signal.SIGINT),
         ("torchrun", "launcher", signal.SIGKILL),
         ("torchrun", "everyone", signal.SIGTERM),
+        ("python", "everyone", signal.SIGUSR1),
     ],
 )
 def test_a_signal_saves_one_step_and_leaves_no_process(name, target, number, tmp_path):
-    workers = ["--workers", 1] if target == "everyone" else []
+    workers = ["--workers", 2]
     job = Job(*launcher(name), *LONG, *workers, "--output", tmp_path, STEP_SECONDS="0.05")
     job.until_step(tmp_path, 2)
     targets = {"launcher": lambda: [job.process], "worker": lambda: [job.rank(1)], "everyone": job.processes}[target]()
@@ -123,3 +124,12 @@ def test_a_save_that_fails_leaves_the_previous_checkpoint(fault, unbroken, tmp_p
     assert "Resuming after step 3" in succeed(*command)
     assert rows(tmp_path) == rows(unbroken)
     assert_same_model(tmp_path, unbroken)
+
+
+def test_the_last_line_is_the_result_or_the_error(tmp_path):
+    command = [sys.executable, *TOY, "--workers", 1, "--profile_steps", 1, "--output", tmp_path]
+    output = succeed(*command).splitlines()
+    assert output[-1].startswith("test/mse")
+    assert [line for line in output if "ERROR" in line or "leaked" in line or "USDT" in line] == []
+    (refusal,) = fail(*command, "--lr", 1).splitlines()
+    assert refusal.startswith("error: ")

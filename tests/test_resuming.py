@@ -8,7 +8,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from launching import ROOT, as_a_rank, assert_same_model, checkpoints, column, contents, losses, rows, steps, summary
+from launching import (
+    RESNET,
+    ROOT,
+    TFNO,
+    as_a_rank,
+    assert_same_model,
+    checkpoints,
+    column,
+    contents,
+    losses,
+    rows,
+    run_here,
+    steps,
+    summary,
+)
 from shardwise import ShardwiseError
 from shardwise.checkpoints.model_file import load_model
 from shardwise.checkpoints.store import Checkpoint
@@ -174,7 +188,7 @@ def test_a_newer_format_is_refused(run):
 
 
 def test_a_newer_model_file_is_refused(unbroken, tmp_path):
-    save_file(load_file(unbroken / "model.safetensors"), tmp_path / "model.safetensors", {"shardwise": '{"format": 2}'})
+    save_file(load_file(unbroken / "model.safetensors"), tmp_path / "model.safetensors", {"shardwise": '{"format": 3}'})
     with pytest.raises(ShardwiseError, match="needs a newer Shardwise"):
         load_model(tmp_path)
 
@@ -183,3 +197,120 @@ def test_log_every_thins_the_rows(run, unbroken):
     toy_run(run, log_every=4)
     assert steps(run) == [4, 8, 12, 16]
     assert losses(run) == losses(unbroken)[3::4]
+
+
+@pytest.mark.parametrize(("stop", "trial"), [(None, 20), (None, 99), (8, 13)])
+def test_a_trial_changes_nothing_in_a_run(stop, trial, run, unbroken, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    toy_run(run, stop_at_step=stop)
+    before = contents(run)
+    toy_run(run, epochs=5, trial_steps=trial, checkpoint_every=1)
+    assert contents(run) == before
+    (elsewhere,) = (tmp_path / "runs").iterdir()
+    assert steps(elsewhere) == list(range((stop or 18) + 1, min(trial, 30) + 1))
+    toy_run(run)
+    assert summary(run)["metrics"] == summary(unbroken)["metrics"]
+
+
+def test_an_extension_that_saved_nothing_leaves_the_run_its_own_command(unbroken, monkeypatch):
+    metrics = summary(unbroken)["metrics"]
+    monkeypatch.setenv("FAULT", "raise 20 0")
+    with pytest.raises(KeyError):
+        toy_run(unbroken, epochs=5)
+    toy_run(unbroken)
+    assert (summary(unbroken)["status"], summary(unbroken)["metrics"]) == ("finished", metrics)
+
+
+@pytest.mark.parametrize("stop", [8, None])
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("summary.json", lambda path: path.write_bytes(b"")),
+        ("summary.json", lambda path: path.write_text('{"status": "finished"}')),
+        ("run.json", lambda path: path.write_bytes(b"")),
+        ("run.json", lambda path: path.unlink()),
+        ("model.safetensors", lambda path: path.unlink()),
+        ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-9])),
+        ("model.safetensors", flip_a_bit),
+    ],
+)
+def test_a_lost_record_is_rebuilt_from_the_checkpoints(file, damage, stop, run, tmp_path):
+    toy_run(tmp_path / "unbroken", score_sign=-1)
+    toy_run(run, score_sign=-1, stop_at_step=stop)
+    damage(run / file)
+    toy_run(run, score_sign=-1)
+    assert summary(run)["metrics"] == summary(tmp_path / "unbroken")["metrics"]
+    assert_same_model(run, tmp_path / "unbroken")
+
+
+def test_no_flipped_bit_of_a_model_file_loads_as_another_model(unbroken):
+    weights, about = load_model(unbroken)
+    path, whole = unbroken / "model.safetensors", (unbroken / "model.safetensors").read_bytes()
+    refused = 0
+    for place in range(0, len(whole), 13):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ (1 << place % 8)]) + whole[place + 1 :])
+        try:
+            loaded, described = load_model(unbroken)
+        except ShardwiseError:
+            refused += 1
+            continue
+        torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
+        assert described == about
+    assert refused > 0.9 * len(whole) / 13
+
+
+def test_a_damaged_model_without_a_checkpoint_is_refused(unbroken, run):
+    flip_a_bit(unbroken / "model.safetensors")
+    shutil.rmtree(unbroken / "checkpoints")
+    for attempt in (lambda: toy_run(unbroken), lambda: toy_run(run, init_from=unbroken)):
+        with pytest.raises(ShardwiseError, match="has changed since it was written"):
+            attempt()
+
+
+def test_initial_weights_count_by_their_contents(unbroken, run, tmp_path):
+    given, weights = tmp_path / "given.safetensors", load_file(unbroken / "model.safetensors")
+    save_file(weights, given)
+    toy_run(run, init_from=given, stop_at_step=2)
+    toy_run(run, init_from=shutil.copyfile(given, tmp_path / "moved.safetensors"), stop_at_step=3)
+    save_file(weights | {"gain": weights["gain"] + 1}, given)
+    with pytest.raises(ShardwiseError, match="holds other weights than the run started from"):
+        toy_run(run, init_from=given)
+    (tmp_path / "moved.safetensors").unlink()
+    toy_run(run, init_from=tmp_path / "moved.safetensors", stop_at_step=4)
+    assert steps(run) == [1, 2, 3, 4]
+
+
+def test_the_run_that_gave_the_initial_weights_may_train_on(unbroken, run):
+    toy_run(run, init_from=unbroken, stop_at_step=2)
+    toy_run(unbroken, epochs=5)
+    toy_run(run, init_from=unbroken, stop_at_step=3)
+    shutil.rmtree(unbroken)
+    toy_run(unbroken, seed=1)
+    with pytest.raises(ShardwiseError, match="holds other weights"):
+        toy_run(run, init_from=unbroken)
+
+
+def test_other_pretrained_weights_of_the_same_name_are_refused(tmp_path):
+    run_here([*RESNET, "--epochs", 1, "--output", tmp_path / "first"])
+    weights, file = load_file(tmp_path / "first/model.safetensors"), tmp_path / "weights.pt"
+    command = [*RESNET, "--model.stem", "small", "--model.weights", file, "--output", tmp_path / "run"]
+    torch.save(weights, file)
+    run_here([*command, "--stop_at_step", 1])
+    torch.save(weights | {"fc.bias": weights["fc.bias"] + 1}, file)
+    with pytest.raises(ShardwiseError, match=r"model\.weights .* holds other weights"):
+        run_here(command)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("warmup_steps", 3), ("model.domain_padding", 0.25), ("data.validation_fraction", 0.11)]
+)
+def test_an_option_that_a_run_predates_must_have_its_default(option, value, run):
+    run_here([*TFNO, "--stop_at_step", 1, "--output", run])
+    record = json.loads((run / "run.json").read_text())
+    *section, name = option.split(".")
+    del (record["config"][section[0]] if section else record["config"])[name]
+    (run / "run.json").write_text(json.dumps(record))
+    with pytest.raises(ShardwiseError, match=f"{option} was .* and is now {value}"):
+        run_here([*TFNO, f"--{option}", value, "--output", run])
+    run_here([*TFNO, "--stop_at_step", 2, "--output", run])
+    assert steps(run) == [1, 2]

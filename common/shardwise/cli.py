@@ -83,10 +83,16 @@ def _init(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from shardwise.checkpoints.model_file import read_description
+    from shardwise.checkpoints.model_file import find_model_damage, read_description
+    from shardwise.run.folder import RunFolder
+    from shardwise.run.history import repair_model
 
-    model_file = arguments.run / MODEL_FILE
-    description = read_description(model_file) if model_file.is_file() else {}
+    folder = RunFolder(arguments.run)
+    if any(folder.checkpoints.glob("step_*")) and not folder.is_in_use():
+        repair_model(folder)
+    elif folder.model.is_file() and (damage := find_model_damage(folder.model)):
+        raise ShardwiseError(f"{folder.model} {damage}.")
+    description = read_description(folder.model) if folder.model.is_file() else {}
     if not description:
         raise ShardwiseError(f"{arguments.run} is not a run folder with a readable {MODEL_FILE} from Shardwise.")
     module = next((module for key, module in _PREDICTORS.items() if key in description), None)

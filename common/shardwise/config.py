@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,7 +64,7 @@ class RunConfig:
     stop_at_step: int | None = None
     """Save a checkpoint and exit 0 after this step. The schedule is not shortened."""
     trial_steps: int | None = None
-    """Exit 0 after this step without saving it, to measure speed and memory."""
+    """Exit 0 after this step without saving it, to measure speed and memory. A run in --output is left as it is."""
     time_limit: float | str | None = None
     """Save and exit before the launch has lasted this long: seconds, or [D-]HH:MM:SS."""
     log_every: int = 1
@@ -123,6 +123,26 @@ class RunConfig:
     def resolved(self) -> dict[str, Any]:
         """Plain values that reproduce the run from any working folder, into a new run folder."""
         return _plain(asdict(self) | {"output": None})
+
+
+def default_values(config: Any) -> dict[str, Any]:
+    """The defaults of a config's options, in the form of `RunConfig.resolved`. Options without one are left out."""
+    values = {}
+    for option in fields(config):
+        default = option.default if option.default_factory is MISSING else option.default_factory()
+        if default is not MISSING:
+            values[option.name] = asdict(default) if is_dataclass(default) else default  # type: ignore[arg-type]
+    return _plain(values)
+
+
+def inherit_options(config: Any, trained_with: dict[str, Any]) -> None:
+    """Fill the unset options that belong to weights, which have `inherited` in their field's metadata."""
+    for option in fields(config):
+        value, stored = getattr(config, option.name), trained_with.get(option.name)
+        if is_dataclass(value) and isinstance(stored, dict):
+            inherit_options(value, stored)
+        elif value is None and option.metadata.get("inherited"):
+            setattr(config, option.name, stored)
 
 
 def parse_config[Config: RunConfig](

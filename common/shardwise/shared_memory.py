@@ -4,6 +4,7 @@ gloo sends through TCP on threads of its own, which must wait for a core that th
 millisecond for the smallest message, and a step with BatchNorm or FSDP has dozens.
 """
 
+import ctypes
 import mmap
 import os
 import select
@@ -21,6 +22,7 @@ from torch.distributed.constants import default_pg_timeout
 
 from shardwise.collectives import from_each_rank, rank, ranks
 
+_CLOSE_ON_EXEC = 1
 _BOX_BYTES = 2**20  # small enough to stay in the cache
 _SECONDS_BEFORE_SLEEPING = 2e-3  # a core that has gone idle is slow to wake
 
@@ -103,7 +105,7 @@ def connect() -> SharedMemory | None:
 
     The memory has no name, so it is not limited by /dev/shm, and no crash can leave it behind.
     """
-    memory = os.memfd_create("shardwise")
+    memory = ctypes.CDLL(None).memfd_create(b"shardwise", _CLOSE_ON_EXEC)  # standalone Pythons lack os.memfd_create
     os.ftruncate(memory, 2 * ranks() * _BOX_BYTES)
     pipes = {peer: os.pipe() for peer in range(ranks()) if peer != rank()}
     offers = from_each_rank((_address(memory), {peer: _address(ends[0]) for peer, ends in pipes.items()}))

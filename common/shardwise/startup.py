@@ -1,5 +1,6 @@
 """Settings that must precede the import of torch."""
 
+import atexit
 import gc
 
 _paused = False
@@ -17,4 +18,5 @@ def after_heavy_imports() -> None:
     if _paused:
         _paused = False
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report all that was frozen as leaked
         gc.enable()

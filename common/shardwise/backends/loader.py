@@ -5,10 +5,8 @@ the batch by the number of ranks.
 """
 
 import copy
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -26,6 +24,7 @@ from torch.utils.data import (
 from shardwise.backends.batching import BatchPlan, MicroBatch
 from shardwise.backends.placement import Placement
 from shardwise.backends.sorting import Sorting
+from shardwise.backends.workers import WorkerPool
 from shardwise.errors import ShardwiseError
 from shardwise.seeding import borrowed_host_generators, derive_seed, seed_host
 
@@ -68,6 +67,7 @@ class ShardedLoader:
         self._batches = BatchSampler(self.sampler, plan.batch_size, loader.drop_last)
         targets = getattr(self.dataset, "targets_per_sample", None)
         self._weights: list[int] | None = None if targets is None else torch.as_tensor(targets).tolist()
+        self._workers = WorkerPool(_SeededSamples(self.dataset, loader.collate_fn, seed), loader, device)
         self._sorting = sorting
         if sorting:
             self.plan = sorting.deal(self._lasting_samples(), plan, seed, self._weigh)
@@ -135,21 +135,7 @@ class ShardedLoader:
         source, indices = self._loader, [micro_batch.indices for micro_batch in micro_batches]
         if type(self.dataset).__getitem__ is TensorDataset.__getitem__ and source.collate_fn is default_collate:
             return (self._rows(self.dataset, rows) for rows in indices)
-        return iter(
-            DataLoader(
-                _SeededSamples(self.dataset, source.collate_fn, self._seed, epoch),  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=indices,
-                collate_fn=_unchanged,
-                num_workers=source.num_workers,
-                prefetch_factor=source.prefetch_factor,
-                multiprocessing_context=source.multiprocessing_context,
-                timeout=source.timeout,
-                pin_memory=self._device.type != "cpu",
-                worker_init_fn=partial(_start_worker, source.worker_init_fn),
-                generator=torch.Generator(),  # or starting a pass would draw from the stream that dropout uses
-            )
-        )
+        return self._workers.read([(epoch, rows) for rows in indices])
 
     def _rows(self, dataset: TensorDataset, rows: Sequence[int]) -> list[torch.Tensor]:
         """A whole micro-batch by one indexing operation for each tensor."""
@@ -169,25 +155,14 @@ def loader_batch_size(loader: DataLoader) -> int:
 class _SeededSamples:
     """Reads a micro-batch, so that random augmentation depends on the seed, the epoch and the sample alone."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, epoch: int) -> None:
-        self._dataset, self._collate, self._seed, self._epoch = dataset, collate, seed, epoch
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
+        self._dataset, self._collate, self._seed = dataset, collate, seed
 
-    def __getitem__(self, indices: Sequence[int]) -> Any:
+    def __getitem__(self, request: tuple[int, Sequence[int]]) -> Any:
+        epoch, indices = request
         with borrowed_host_generators():
-            return self._collate([self._sample(index) for index in indices])
+            return self._collate([self._sample(epoch, index) for index in indices])
 
-    def _sample(self, index: int) -> Any:
-        seed_host(derive_seed("sample", self._seed, self._epoch, int(index)))
+    def _sample(self, epoch: int, index: int) -> Any:
+        seed_host(derive_seed("sample", self._seed, epoch, int(index)))
         return self._dataset[index]
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(user_init: Callable[[int], None] | None, worker: int) -> None:
-    # torch makes SIGTERM fatal to workers. Launchers signal a rank's children too, which it needs until it has saved.
-    if callable(handler := signal.getsignal(signal.SIGTERM)):
-        signal.signal(signal.SIGTERM, handler)
-    if user_init:
-        user_init(worker)

@@ -1,6 +1,7 @@
 """Joins the ranks, in the cases where Accelerate would not do it as needed."""
 
 import os
+import sys
 import time
 
 import torch
@@ -43,7 +44,7 @@ def join_ranks(library: str | None, on_cpu: bool) -> None:
 
 
 def can_share_memory() -> bool:
-    return hasattr(os, "memfd_create") and ranks() > 1 and not several_machines()
+    return sys.platform == "linux" and ranks() > 1 and not several_machines()
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, ranks: int) -> int:

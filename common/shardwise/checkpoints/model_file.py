@@ -2,35 +2,37 @@
 
 import json
 import struct
+from collections.abc import Buffer, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
+from torch import Tensor
 
 from shardwise.checkpoints import MODEL_FILE
 from shardwise.checkpoints.store import Checkpoint
+from shardwise.checkpoints.tensors import TensorReader
 from shardwise.errors import ShardwiseError
 from shardwise.files import replacing
+from shardwise.fingerprint import fingerprint
+from shardwise.formats import FORMAT, migrate
 
-FORMAT = 1
+_DESCRIPTION, _CHECKSUM = "shardwise", "shardwise_checksum"
+
+Weights = dict[str, tuple[torch.dtype, Sequence[int], Iterable[Tensor]]]
+"""By name: a tensor's type, its shape, and its elements in flat pieces, which can be read once."""
 
 
 def export_model(checkpoint: Checkpoint, path: Path, description: dict[str, Any]) -> None:
-    """Copy the weights over run by run. safetensors' own writer would need the whole model in memory."""
-    tensors = checkpoint.tensors
-    keys = {key.removeprefix("model/"): key for key in tensors.index if key.startswith("model/")}
-    keys |= {alias: keys[name] for alias, name in checkpoint.manifest["aliases"].items()}
+    """Copy a checkpoint's weights piece by piece. safetensors' own writer would need the whole model in memory."""
     # Widest elements first, which keeps every tensor aligned.
-    keys = dict(sorted(keys.items(), key=lambda item: (-tensors.dtype(item[1]).itemsize, item[0])))
-
-    metadata = {"format": "pt", "shardwise": json.dumps({"format": FORMAT, **description})}
-    header: dict[str, Any] = {"__metadata__": metadata}
+    weights = sorted(_weights_of(checkpoint).items(), key=lambda item: (-item[1][0].itemsize, item[0]))
+    header: dict[str, Any] = {"__metadata__": _metadata(_weights_of(checkpoint), description)}
     offset = 0
-    for name, key in keys.items():
-        shape, dtype = tensors.index[key]["shape"], tensors.dtype(key)
+    for name, (dtype, shape, _) in weights:
         end = offset + prod(shape) * dtype.itemsize
         header[name] = {"dtype": _dtype_code(dtype), "shape": shape, "data_offsets": [offset, end]}
         offset = end
@@ -38,27 +40,84 @@ def export_model(checkpoint: Checkpoint, path: Path, description: dict[str, Any]
     encoded += b" " * (-len(encoded) % 8)
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for key in keys.values():
-            for run in tensors.runs(key, 0, prod(tensors.index[key]["shape"])):
-                file.write(run.view(torch.uint8).numpy().data)
+        for _, (_, _, pieces) in weights:
+            file.writelines(map(_bytes, pieces))
+
+
+def model_bytes(weights: Mapping[str, Tensor], description: dict[str, Any]) -> bytes:
+    """Serialise a model that is in memory as a model file."""
+    whole: Weights = {name: (tensor.dtype, tensor.shape, [tensor.reshape(-1)]) for name, tensor in weights.items()}
+    return save(dict(weights), _metadata(whole, description))
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    """What `export_model` stored beside the weights; nothing if the file is absent, broken or not ours."""
+    """Read what is stored beside the weights; nothing if the file is absent, unreadable or not Shardwise's."""
     try:
-        with safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {}).get("shardwise", "{}"))
-    except (FileNotFoundError, SafetensorError):
+        return migrate(json.loads(_read_metadata(path).get(_DESCRIPTION, "{}")), path)
+    except (FileNotFoundError, SafetensorError, ValueError):
         return {}
-    if description.get("format", FORMAT) > FORMAT:
-        raise ShardwiseError(f"{path} has format {description['format']}, which needs a newer Shardwise.")
-    return description
 
 
-def load_model(run: Path | str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """A run's best weights, and their description: `recipe`, `config`, `step`, `epoch` and the recipe's own keys."""
+def find_model_damage(path: Path) -> str | None:
+    """Say what is wrong with a model file, if anything. One without a checksum is only checked for its layout."""
+    try:
+        metadata = _read_metadata(path)
+        if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(
+            _weights_of(path), metadata.get(_DESCRIPTION, "")
+        ):
+            return "has changed since it was written"
+    except FileNotFoundError:
+        return "is missing"
+    except SafetensorError as error:
+        return f"is not a whole safetensors file ({error})"
+    return None
+
+
+def same_weights(path: Path, checkpoint: Checkpoint) -> bool:
+    return _checksum(_weights_of(path)) == _checksum(_weights_of(checkpoint))
+
+
+def load_model(run: Path | str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Load a run's best weights and their description: `recipe`, `config`, `step`, `epoch` and the recipe's exports."""
     path = Path(run).expanduser() / MODEL_FILE
+    if damage := find_model_damage(path):
+        raise ShardwiseError(f"{path} {damage}. The run's own command exports it again from a checkpoint.")
     return load_file(path), read_description(path)
+
+
+def _weights_of(source: Checkpoint | Path) -> Weights:
+    tensors = TensorReader.of_model_file(source) if isinstance(source, Path) else source.tensors
+    keys = {key.removeprefix("model/"): key for key in tensors.index if key.startswith("model/")}
+    if isinstance(source, Checkpoint):
+        keys |= {alias: keys[name] for alias, name in source.manifest["aliases"].items()}
+    shapes = {key: tensors.index[key]["shape"] for key in keys.values()}
+    return {name: (tensors.dtype(k), shapes[k], tensors.runs(k, 0, prod(shapes[k]))) for name, k in keys.items()}
+
+
+def _metadata(weights: Weights, description: dict[str, Any]) -> dict[str, str]:
+    text = json.dumps(description | {"format": FORMAT})
+    return {"format": "pt", _DESCRIPTION: text, _CHECKSUM: _checksum(weights, text)}
+
+
+def _read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def _checksum(weights: Weights, description: str = "") -> str:
+    """Hash the contents and not the file, so that another tool may lay the same tensors out anew."""
+
+    def parts() -> Iterator[Buffer | str]:
+        yield description
+        for name, (dtype, shape, pieces) in sorted(weights.items()):
+            yield f"\n{name} {_dtype_code(dtype)} {list(shape)}\n"
+            yield from map(_bytes, pieces)
+
+    return fingerprint(parts())
+
+
+def _bytes(flat: Tensor) -> Buffer:
+    return flat.view(torch.uint8).numpy().data
 
 
 def _dtype_code(dtype: torch.dtype) -> str:

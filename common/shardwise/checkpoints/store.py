@@ -19,8 +19,8 @@ from shardwise.checkpoints.tensors import TensorReader, TensorWriter, merge_inde
 from shardwise.collectives import from_each_rank, on_main_rank, rank, ranks
 from shardwise.errors import ShardwiseError
 from shardwise.files import flush_to_disk, write_json, write_text
+from shardwise.formats import FORMAT, check_format
 
-FORMAT = 1
 MANIFEST, CHECKSUMS = "manifest.json", "checksums.json"
 _DRAFT = ".partial"
 
@@ -35,8 +35,7 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         manifest = json.loads((path / MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
-            raise ShardwiseError(f"{path} has format {manifest['format']}, which needs a newer Shardwise.")
+        check_format(manifest, path)
         return cls(path, manifest)
 
     @property
@@ -87,15 +86,18 @@ class CheckpointStore:
             raise ShardwiseError(f"No checkpoint can be used. {'; '.join(faults)}.")
         return None
 
-    def set_aside_after(self, checkpoint: Checkpoint) -> None:
+    def set_aside_after(self, checkpoint: Path) -> None:
         """Rename the newer, damaged checkpoints: their steps are about to be saved again."""
         for path in self.paths():
-            if path.name > checkpoint.path.name:
+            if path.name > checkpoint.name:
                 names = (path.with_name(f"damaged_{number}_{path.name}") for number in count(1))
                 path.rename(next(name for name in names if not name.exists()))
 
-    def save(self, name: str, write: Callable[[TensorWriter], dict[str, Any]]) -> None:
-        """All ranks call this. `write` adds the rank's tensors and returns the rest of the manifest."""
+    def save(self, name: str, write: Callable[[TensorWriter], dict[str, Any]], *copied: Path) -> None:
+        """All ranks call this. `write` adds the rank's tensors and returns the rest of the manifest.
+
+        The checkpoint also keeps a copy of each file in `copied`.
+        """
         try:
             draft = self.folder / on_main_rank(self._start_draft)
             writer = TensorWriter(draft, rank())
@@ -104,7 +106,7 @@ class CheckpointStore:
             for file in writer.files:
                 flush_to_disk(file)
             parts = from_each_rank((writer.index, {file.name: _checksum(file) for file in writer.files}))
-            on_main_rank(lambda: self._publish(draft, name, manifest, parts))
+            on_main_rank(lambda: self._publish(draft, name, manifest, parts, copied))
         except OSError as error:
             self._remove_drafts()
             raise ShardwiseError(
@@ -131,11 +133,14 @@ class CheckpointStore:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _publish(
-        self, draft: Path, name: str, manifest: dict[str, Any], parts: list[tuple[Any, dict[str, str]]]
+        self, draft: Path, name: str, manifest: dict[str, Any], parts: list[Any], copied: tuple[Path, ...]
     ) -> None:
         tensors = merge_indexes(index for index, _ in parts)
         write_text(draft / MANIFEST, json.dumps({"format": FORMAT, **manifest, "tensors": tensors}))
         checksums = {file: checksum for _, files in parts for file, checksum in files.items()}
+        for source in copied:
+            flush_to_disk(shutil.copyfile(source, draft / source.name))
+            checksums[source.name] = _checksum(source)
         write_json(draft / CHECKSUMS, checksums | {MANIFEST: _checksum(draft / MANIFEST)})
         draft.rename(self.folder / name)
         flush_to_disk(self.folder)

@@ -1,5 +1,6 @@
 """Everything that training needs in order to carry on, gathered into a checkpoint and restored from one."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -79,7 +80,8 @@ class TrainingState:
         for name, owner in self._objects.items():
             state = StoredState(manifest["states"].get(name, {}), tensors)
             if name in replayed:
-                for _ in range(state["last_epoch"]):
-                    replayed[name].step()
+                with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped yet
+                    for _ in range(state["last_epoch"]):
+                        replayed[name].step()
             else:
                 owner.load_state_dict(dict(state) if name in self._schedulers else state)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,6 +34,7 @@ def start_logging(is_main: Callable[[], bool]) -> None:
     def is_shown(record: logging.LogRecord) -> bool:
         return is_main() or record.levelno >= logging.ERROR or record.name.startswith("shardwise.data")
 
+    tqdm.set_lock(threading.RLock())  # its own has a named semaphore, which is reported as leaked after an error
     ours = logging.getLogger("shardwise")
     ours.setLevel(logging.INFO)
     ours.handlers = [_Screen()]

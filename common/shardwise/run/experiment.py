@@ -1,10 +1,12 @@
 """Which changes leave a run the same experiment."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ShardwiseError
-from shardwise.run.settings import flatten, pinpoint
+from shardwise.fingerprint import Fingerprint, fingerprint
+from shardwise.run.settings import flatten, pinpoint, with_later_options
 
 # Files may move between machines: their contents are compared instead, through the run's identity.
 _MAY_CHANGE = {
@@ -15,27 +17,58 @@ _MAY_CHANGE = {
 }
 
 
-def check_same_experiment(folder: Path, stored: dict[str, Any], given: dict[str, Any]) -> None:
-    """Refuse, by name, whatever differs. A key that the stored run lacks was added by a later release."""
-    before, now = dict(flatten(stored)), dict(flatten(given))
-    differences = [
+def check_same_experiment(
+    folder: Path, stored: dict[str, Any], given: dict[str, Any], defaults: dict[str, Any]
+) -> None:
+    """Refuse, by name, whatever differs between two run records. `given` may lack its `identity` as yet.
+
+    An option that the stored run predates counts as its default.
+    """
+    now = dict(flatten(given["config"]))
+    before = dict.fromkeys(now, "absent") | dict(flatten(defaults))
+    before |= dict(flatten(with_later_options(stored["config"], given["config"])))
+    differences = []
+    for option, marks in stored.get("initial_weights", {}).items():
+        if found := given["initial_weights"].get(option):
+            if not marks.items() & found.items():
+                differences.append(f"{option} {now[option]} holds other weights than the run started from")
+            before[option] = now[option]
+    differences += _differences(before, now)
+    if "identity" in given:
+        identity = _as_format_1(given["identity"]) if stored["format"] == 1 else given["identity"]
+        differences += _differences(dict(flatten(stored["identity"])), dict(flatten(json.loads(json.dumps(identity)))))
+    if differences:
+        raise ShardwiseError(
+            f"{folder} holds another experiment: {'; '.join(differences)}. Use the same settings and data to resume "
+            "it, or another --output; --init_from starts a new run from its weights."
+        )
+
+
+def experiment_fingerprint(record: dict[str, Any]) -> str:
+    """Hash what stays the same in a run's record however often it is resumed."""
+    fixed = {key: value for key, value in flatten(record["config"]) if key not in {*_MAY_CHANGE, "epochs"}}
+    return fingerprint([json.dumps([record["recipe"], fixed, record["identity"]], sort_keys=True)])
+
+
+def _as_format_1(identity: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.in_format_1() if isinstance(value, Fingerprint) else value for key, value in identity.items()}
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
         "{} was {} and is now {}".format(*pinpoint(key, before[key], now.get(key, "absent")))
         for key in before
         if key not in _MAY_CHANGE and not _continues(key, before[key], now.get(key, "absent"))
     ]
-    if differences:
-        raise ShardwiseError(
-            f"{folder} holds another experiment: {'; '.join(differences)}. Use the same settings to resume it, "
-            "or another --output; --init_from starts a new run from its weights."
-        )
 
 
 def _continues(key: str, before: Any, now: Any) -> bool:
     if key == "epochs":
         return now >= before
-    if key == "init_from" and before and now:  # not read again, and it lies elsewhere on another machine
+    # A resumed run does not read its initial weights, so they may be gone. Then only the names can be compared.
+    if key == "init_from" and before and now:
         return _last_folders(before) == _last_folders(now)
-    if key == "model.weights" and before and now:  # likewise
+    if key == "model.weights" and before and now:
         return Path(before).name == Path(now).name
     return before == now
 

@@ -4,9 +4,10 @@ Of a job, rank 0 alone uses it. `shardwise compare` reads through it too, so it 
 """
 
 import fcntl
-import json
 import os
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,12 +15,11 @@ import psutil
 import yaml
 
 from shardwise.checkpoints import MODEL_FILE
+from shardwise.documents import parse_json, parse_yaml
 from shardwise.errors import ShardwiseError
 from shardwise.files import write_json, write_text
+from shardwise.formats import FORMAT, migrate
 from shardwise.run.experiment import check_same_experiment
-from shardwise.run.settings import with_later_options
-
-FORMAT = 1
 
 
 def new_folder_name(recipe: str, launcher: psutil.Process) -> Path:
@@ -37,14 +37,14 @@ class RunFolder:
         self.times = path / "times.jsonl"
         self.summary = path / "summary.json"
         self.log = path / "train.log"
-        self._record = path / "run.json"
+        self.record = path / "run.json"
         self._config = path / "config.yaml"
         self._launch = path / "launch.yaml"
         self._lock_file = path / ".lock"
         self._lock: IO[str] | None = None
 
     def has_records(self) -> bool:
-        return any(path.is_file() for path in (self._record, self.metrics, self.summary))
+        return any(path.is_file() for path in (self.record, self.metrics, self.summary))
 
     def is_in_use(self) -> bool | None:
         """Whether a job holds the folder; None if the file system cannot say. Only asks, so no job is refused."""
@@ -62,27 +62,25 @@ class RunFolder:
             return None
         return False
 
-    def claim(self, config: dict[str, Any], identity: dict[str, Any] | None = None) -> None:
+    def has_weights(self) -> bool:
+        return self.model.exists() or any(self.checkpoints.glob("step_*"))
+
+    def claim(self, record: dict[str, Any], defaults: dict[str, Any]) -> None:
         """Take the folder for this job, if it is free and holds nothing or the same experiment. Changes no record."""
         if self.path.exists() and not self.path.is_dir():
             raise ShardwiseError(f"--output {self.path} is a file, not a folder.")
-        if not self._record.exists():
+        if not self.read_about():
             for path in (self._config, self.metrics, self.summary, self.model, self.checkpoints):
                 if path.exists():
                     raise ShardwiseError(
                         f"{self.path} is not a Shardwise run, and its {path.name} would be overwritten."
                     )
         self._take_lock()
-        if self._record.exists():
-            record = _read_json(self._record)
-            self.check_format(record)
-            check_same_experiment(self.path, with_later_options(record["config"], config), config)
-            if identity is not None:
-                check_same_experiment(self.path, record["identity"], identity)
-
-    def check_format(self, about: dict[str, Any]) -> None:
-        if isinstance(found := about.get("format"), int | float) and found > FORMAT:
-            raise ShardwiseError(f"{self.path} has format {found}, which needs a newer Shardwise.")
+        if stored := self.read_about():
+            # A launch that asked for more epochs and saved nothing has not made the run longer.
+            if epochs := self._from_newest_checkpoint("manifest.json").get("epochs"):
+                stored["config"]["epochs"] = epochs
+            check_same_experiment(self.path, stored, record, defaults)
 
     def release(self) -> None:
         if self._lock:
@@ -91,20 +89,41 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any]:
         return _read_json(self.summary) if self.summary.exists() else {}
 
+    def intact_summary(self) -> dict[str, Any]:
+        """The summary, or nothing if it is damaged: a run writes it anew from its checkpoints."""
+        with suppress(ShardwiseError):
+            return self.read_summary()
+        return {}
+
     def read_about(self) -> dict[str, Any]:
-        """The recipe, its config and what it exported; nothing if this is no run."""
-        return _read_json(self._record) if self._record.exists() else {}
+        """The recipe, its config and what it exported; nothing if this is no run. A checkpoint has a spare copy."""
+        try:
+            about = _read_json(self.record) if self.record.exists() else self._from_newest_checkpoint(self.record.name)
+        except ShardwiseError:
+            if not (about := self._from_newest_checkpoint(self.record.name)):
+                raise
+        if about.get("format") != 1:
+            return migrate(about, self.path)
+        best = self._from_newest_checkpoint("manifest.json").get("progress", {}).get("best") or self.intact_summary()
+        migrated = migrate(about | {"metrics": best.get("metrics", {})}, self.path)  # their names tell the grid
+        return {key: value for key, value in migrated.items() if key != "metrics"}
 
     def read_config(self) -> dict[str, Any]:
-        return _read_yaml(self._config) if self._config.exists() else {}
+        return _read(self._config, parse_yaml) if self._config.exists() else {}
 
     def read_launch(self) -> dict[str, Any]:
-        return _read_yaml(self._launch) if self._launch.exists() else {}
+        return _read(self._launch, parse_yaml) if self._launch.exists() else {}
 
-    def write_records(self, about: dict[str, Any], identity: dict[str, Any], launch: dict[str, Any]) -> None:
-        write_json(self._record, {"format": FORMAT, **about, "identity": identity})
-        write_text(self._config, yaml.safe_dump(about["config"], sort_keys=False, allow_unicode=True))
+    def write_records(self, record: dict[str, Any], launch: dict[str, Any]) -> None:
+        write_json(self.record, {"format": FORMAT, **record})
+        write_text(self._config, yaml.safe_dump(record["config"], sort_keys=False, allow_unicode=True))
         write_text(self._launch, yaml.safe_dump(launch, sort_keys=False, allow_unicode=True))
+
+    def _from_newest_checkpoint(self, name: str) -> dict[str, Any]:
+        for path in sorted(self.checkpoints.glob(f"step_*/{name}"), reverse=True):
+            with suppress(ShardwiseError, FileNotFoundError):  # a live job removes old ones
+                return _read_json(path)
+        return {}
 
     def _take_lock(self) -> None:
         """The system drops the lock with the process, so a killed job leaves none behind."""
@@ -119,20 +138,13 @@ class RunFolder:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    return _read(path, parse_json)
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
-        return _mapping(path, json.loads(path.read_bytes()))
+        if not isinstance(value := parse(path.read_bytes()), dict):
+            raise ValueError("it holds no mapping.")
     except ValueError as error:
         raise ShardwiseError(f"{path} is damaged: {error}") from error
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        return _mapping(path, yaml.safe_load(path.read_bytes()))
-    except yaml.YAMLError as error:
-        raise ShardwiseError(f"{path} is damaged: it is not YAML.") from error
-
-
-def _mapping(path: Path, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ShardwiseError(f"{path} is damaged: it holds no mapping.")
     return value

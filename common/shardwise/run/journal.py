@@ -26,7 +26,13 @@ class Journal:
     """All ranks may call every method; rank 0 writes."""
 
     def __init__(
-        self, folder: RunFolder, accelerator: Accelerator, config: RunConfig, progress: Progress, setup: dict[str, Any]
+        self,
+        folder: RunFolder,
+        accelerator: Accelerator,
+        config: RunConfig,
+        progress: Progress,
+        setup: dict[str, Any],
+        tracks: bool,
     ) -> None:
         self._folder, self._accelerator, self._config, self._progress = folder, accelerator, config, progress
         self._setup = setup
@@ -36,7 +42,9 @@ class Journal:
             kept = metrics_log.rows_up_to(folder.metrics, progress.step, progress.epochs_done)
             self._rows = metrics_log.RowWriter(folder.metrics, kept)
             self._timeline = Timeline(folder.times, progress.step)
-            self._trackers = Trackers(config.trackers, folder.path, folder.read_about(), progress.step)
+            self._trackers = Trackers(
+                config.trackers if tracks else [], folder.path, folder.read_about(), progress.step
+            )
             self._display = ProgressDisplay(progress.step, config.epochs * len(accelerator.loaders[0]), config.epochs)
 
     def step(self, step: int, epoch: int, loss: float, lr: float) -> None:
@@ -70,7 +78,7 @@ class Journal:
         ranks = [measured] if status == "failed" else from_each_rank(measured)
         if not self._display:
             return
-        best, earlier = self._progress.best, self._folder.read_summary()
+        best, earlier = self._progress.best, self._folder.intact_summary()
         sent = earlier.get("bytes_sent_per_step") if pace.bytes_sent_per_step is None else pace.bytes_sent_per_step
         summary = {
             "status": status,

@@ -26,11 +26,11 @@ def iter_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 def _parse(lines: list[bytes]) -> list[Any]:
     """One call for many lines is several times faster than a call for each."""
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         return json.loads(b"[" + b",".join(lines) + b"]")
     rows = []
     for line in lines:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             rows.append(json.loads(line))
     return rows
 

@@ -1,6 +1,7 @@
 """A torch.profiler trace of a few steps, one file a rank."""
 
 import logging
+import os
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ class Profiling:
     def end_step(self) -> None:
         self._done += 1
         if self._steps and self._done == _STEPS_TO_WARM_UP:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints its steps, and an error if there is no GPU
             self._profiler = torch.profiler.profile(activities=self._activities, record_shapes=True)
             self._profiler.start()
         elif self._steps and self._done == _STEPS_TO_WARM_UP + self._steps:
@@ -32,7 +34,7 @@ class Profiling:
     def close(self) -> None:
         if self._profiler:
             self._profiler.stop()
-            self._path.parent.mkdir(exist_ok=True)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             self._profiler.export_chrome_trace(str(self._path))
             logger.info("The profile is in %s. Open it in Perfetto or chrome://tracing.", self._path.parent)
         elif self._steps:

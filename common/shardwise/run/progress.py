@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.checkpoints.store import checkpoint_name
+from shardwise.checkpoints.store import Checkpoint, checkpoint_name
 
 
 @dataclass
@@ -37,3 +37,8 @@ class Progress:
     @property
     def checkpoint(self) -> str:
         return checkpoint_name(self.step, self.epochs_done)
+
+
+def best_of(checkpoint: Checkpoint | None) -> Best | None:
+    """The best epoch as a checkpoint knew it."""
+    return Progress.from_dict(checkpoint.manifest["progress"]).best if checkpoint else None

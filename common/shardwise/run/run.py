@@ -17,15 +17,15 @@ from shardwise.checkpoints.registered import Stateful
 from shardwise.checkpoints.store import CheckpointStore
 from shardwise.checkpoints.training_state import TrainingState
 from shardwise.collectives import on_main_rank
-from shardwise.config import RunConfig
+from shardwise.config import RunConfig, default_values, inherit_options
 from shardwise.errors import ShardwiseError
 from shardwise.run import report
 from shardwise.run.agreement import Agreement, Votes
 from shardwise.run.console import log_to_file
 from shardwise.run.evaluation import Measure, evaluate
 from shardwise.run.folder import RunFolder, new_folder_name
-from shardwise.run.history import History
-from shardwise.run.initial_weights import InitialWeights
+from shardwise.run.history import History, repair_model
+from shardwise.run.initial_weights import InitialWeights, identify_initial_weights
 from shardwise.run.journal import Journal
 from shardwise.run.lifeline import Lifeline
 from shardwise.run.machines import check_same, check_shared
@@ -45,26 +45,34 @@ class Run:
         require_installed(config.trackers)
         self._accelerator, self._config, self._clock = accelerator, config, accelerator.clock
         self._recipe = Path(sys.argv[0]).stem
-        self.folder = config.output or on_main_rank(
-            lambda: new_folder_name(self._recipe, accelerator.launcher.outermost)
-        )
+        self.folder = config.output or self._new_folder()
         self.progress = Progress()
         self._folder = RunFolder(self.folder)
         self._registered: dict[str, Stateful] = {}
         self._agreement = Agreement(accelerator.device)
         self._new_best: Best | None = None
         self._test_metrics: dict[str, float] = {}
-        self._started = self._in_epoch = self._in_batches = False
+        self._last_words: list[str] = []
+        self._started = self._in_epoch = self._in_batches = self._read_only = False
+
+    def _new_folder(self) -> Path:
+        return on_main_rank(lambda: new_folder_name(self._recipe, self._accelerator.launcher.outermost))
 
     def __enter__(self) -> Self:
         self._lifeline, backend = Lifeline(), self._accelerator.backend
         launch = {"recipe": self._recipe, "backend": backend.name, "precision": self._accelerator.mixed_precision}
         check_same("options", launch | self._config.resolved())
         check_same(f"settings for {backend.name}", backend.settings())
+        inherit_options(self._config, self.inherited().get("config") or {})
+        self._initial_weights = on_main_rank(lambda: identify_initial_weights(self._config.resolved()))
         # Before data and model are built, so that a clash is reported at once. A new folder waits for `start`.
-        on_main_rank(lambda: self._folder.claim(self._config.resolved()) if self.folder.exists() else None)
+        on_main_rank(lambda: self._claim({}) if self.folder.exists() else None)
         check_shared(self.folder)
         return self
+
+    def _claim(self, record: dict[str, Any]) -> None:
+        given = {"config": self._config.resolved(), "initial_weights": self._initial_weights}
+        self._folder.claim(given | record, default_values(self._config))
 
     def register(self, name: str, owner: Stateful) -> None:
         """Have checkpoints carry an object's `state_dict()`. Call this before `start`."""
@@ -92,23 +100,34 @@ class Run:
         accelerator, config, resolved = self._accelerator, self._config, self._config.resolved()
         if not accelerator.loaders or not len(accelerator.loaders[0]):
             raise ShardwiseError("There is no batch to train on. Prepare a training loader before run.start().")
-        identity = json.loads(json.dumps({**identity, "steps_per_epoch": len(accelerator.loaders[0])}))
-        check_same("data", identity)
-        on_main_rank(lambda: self._folder.claim(resolved, identity))
-        previous = on_main_rank(self._folder.read_summary)
-        if previous.get("status") == "finished" and previous["epochs"] >= config.epochs:
+        identity = {**identity, "steps_per_epoch": len(accelerator.loaders[0])}
+        check_same("data", json.loads(json.dumps(identity)))
+        on_main_rank(lambda: self._claim({"identity": identity}))
+        self._read_only = bool(config.trial_steps) and on_main_rank(self._folder.has_weights)
+        previous = on_main_rank(self._folder.intact_summary)
+        if (
+            previous.get("status") == "finished"
+            and previous.get("epochs", 0) >= config.epochs
+            and "metrics" in previous
+        ):
+            if not self._read_only:
+                repair_model(self._folder)
             logger.info("%s is already finished; a larger --epochs would carry it on.", self.folder)
             logger.info(report.format_metrics(previous["metrics"]))
             raise Stop("finished", 0)
+        if self._read_only:
+            self.folder = self._new_folder()
+            logger.info("This trial leaves %s as it is, and saves nothing.", self._folder.path)
 
         setup = report.describe_setup(accelerator)
         for line in report.opening_lines(accelerator, setup, config.epochs, data, self.folder):
             logger.info(line)
-        about = {"recipe": self._recipe, "config": resolved, **export}
         state = TrainingState(accelerator, self._registered)
-        self._history = History(self._folder, config, accelerator.backend, state, about)
+        self._history = History(self._folder, config, accelerator.backend, state)
         self._clock.enter("loading")
         self.progress = self._history.restore()
+        if not self._read_only:
+            self._history.repair(self.progress)
         self._clock.enter("other")
         if self._history.latest:
             logger.info("Resuming after step %d, from %s.", self.progress.step, self._history.latest)
@@ -118,15 +137,23 @@ class Run:
             )
             raise Stop("stopped", 0)
 
-        on_main_rank(lambda: self._folder.write_records(about, identity, report.describe_launch(accelerator)))
-        log_to_file(self._folder.log)
+        output = RunFolder(self.folder) if self._read_only else self._folder
+        record = {"recipe": self._recipe, "config": resolved, **export, "identity": identity}
+        on_main_rank(lambda: self._write_records(output, record))
+        log_to_file(output.log)
         self._pace = Pace(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
-        self._journal = Journal(self._folder, accelerator, config, self.progress, setup)
+        self._journal = Journal(output, accelerator, config, self.progress, setup, tracks=not self._read_only)
         self._profiling = Profiling(config.profile_steps, self.folder, accelerator.device)
         self._signals = SignalWatch()
         BEFORE_ABANDONING[:] = [self._summarise_failure]
         self._started = True
         self._journal.summarise("running", self._pace, {})
+
+    def _write_records(self, output: RunFolder, record: dict[str, Any]) -> None:
+        began_with = self._folder.read_about().get("initial_weights") if self._history.latest else None
+        record = record | {"initial_weights": began_with or self._initial_weights}
+        output.path.mkdir(parents=True, exist_ok=True)
+        output.write_records(record, report.describe_launch(self._accelerator))
 
     # Training
 
@@ -239,14 +266,16 @@ class Run:
         """End training, and put the best epoch's weights into the model."""
         if self._in_epoch:  # the recipe left its loop by `break`
             self._close_epoch()
+        if self._read_only:  # its best epoch was not saved
+            raise Stop("stopped", 0)
         self._history.load_best()
 
     def report_test(self, metrics: Mapping[str, float], show: bool = True) -> None:
-        """Put test metrics in summary.json, over any earlier ones of the same name."""
+        """Put test metrics in summary.json, over any earlier ones of the same name, and show them as the run ends."""
         logged = {f"test/{key}": value for key, value in metrics.items()}
         self._test_metrics |= logged
         if show:
-            logger.info(report.format_metrics(logged))
+            self._last_words.append(report.format_metrics(logged))
 
     # Saving and stopping
 
@@ -259,14 +288,13 @@ class Run:
 
     def _stop(self, status: str, code: int, reason: str) -> None:
         self._save()
-        logger.info(
-            "%s: step %d is saved. Run again with --output %s to go on.", reason, self.progress.step, self.folder
-        )
+        saved = f"{reason}: step {self.progress.step} is saved. Run again with --output {self.folder} to go on."
+        self._last_words.append(f"{reason}." if self._read_only else saved)
         raise Stop(status, code)
 
     def _save(self) -> None:
         self._agreement.settle_for_save()  # a step is saved only when its loss is known to be finite
-        if self._history.has(self.progress):
+        if self._read_only or self._history.has(self.progress):
             return
         self._clock.enter("checkpoint")
         with self._pace.saving():
@@ -295,6 +323,8 @@ class Run:
                 self._agreement.settle()
                 self._profiling.close()
                 self._journal.summarise(error.status if error else "finished", self._pace, self._test_metrics)
+                for line in self._last_words:
+                    logger.info(line)
                 return
             self._summarise_failure()
             if isinstance(error, FloatingPointError):

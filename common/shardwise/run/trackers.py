@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,9 @@ class Trackers:
         self._folder, self._project, self._step = folder.resolve(), f"shardwise-{about['recipe']}", resumed_step
         self._settings = {key: _plain(value) for key, value in flatten(about["config"])}
         record = folder / "trackers.json"
-        self._ids: dict[str, str] = json.loads(record.read_bytes()) if record.exists() else {}
+        self._ids: dict[str, str] = {}
+        with suppress(FileNotFoundError, ValueError):  # without its ids, the run gets new entries
+            self._ids = json.loads(record.read_bytes())
         self._trackers: dict[str, GeneralTracker] = {}
         starters = {"tensorboard": self._tensorboard, "wandb": self._wandb, "mlflow": self._mlflow}
         for name in dict.fromkeys(names):

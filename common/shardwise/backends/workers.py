@@ -1,0 +1,79 @@
+"""A DataLoader's worker processes, started quickly and kept alive through the signals that ask a run to save."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+# Terminals and launchers send these to a rank's children too, which it needs until it has saved.
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP} if sys.platform == "linux" else set()
+
+
+class WorkerPool:
+    """Reads `source[request]` for a list of requests, in order, with the worker settings of a user's DataLoader."""
+
+    def __init__(self, source: Any, like: DataLoader, device: torch.device) -> None:
+        self._requests: list[Any] = []
+        self._is_reading = False
+        self._new_loader = partial(
+            DataLoader,
+            source,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=like.num_workers,
+            prefetch_factor=like.prefetch_factor,
+            multiprocessing_context=like.multiprocessing_context or (_start_method() if like.num_workers else None),
+            timeout=like.timeout,
+            pin_memory=device.type != "cpu",
+            worker_init_fn=partial(_start_worker, like.worker_init_fn, os.getpid()),
+            generator=torch.Generator(),  # or starting a pass would draw from the stream that dropout uses
+        )
+        self._loader = self._new_loader(sampler=self._requests, persistent_workers=like.persistent_workers)
+
+    def read(self, requests: Sequence[Any]) -> Iterator[Any]:
+        if self._is_reading:  # a pass within a pass cannot share its workers
+            yield from _start(self._new_loader(sampler=requests))
+            return
+        self._requests[:], self._is_reading = requests, True
+        try:
+            yield from _start(self._loader)
+        finally:
+            self._is_reading = False
+
+
+def _start_method() -> str | None:
+    """Fork on Linux, unless the script chose spawn. Under Python 3.14's forkserver, workers import torch anew."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return "fork" if sys.platform == "linux" and chosen in (None, "forkserver") else chosen
+
+
+def _start(loader: DataLoader) -> Iterator[Any]:
+    """Workers inherit the blocked signals, so there is no moment at which one could end them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS if loader.num_workers else ())
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_worker(user_init: Callable[[int], None] | None, rank_pid: int, worker: int) -> None:
+    def obey_the_rank_alone() -> None:
+        while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != rank_pid:
+            pass
+        os._exit(0)
+
+    if _STOP_SIGNALS:
+        threading.Thread(target=obey_the_rank_alone, daemon=True).start()
+    if user_init:
+        user_init(worker)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
