@@ -1,0 +1,53 @@
+output: null
+seed: 0
+epochs: 2
+batch_size: 4
+micro_batch_size: null
+lr: 0.003
+clip_norm: 32.0
+sorter: null
+sorter_workers: 4
+sorter_unit: batch
+patience: null
+init_from: null
+activation_checkpointing: false
+mixed_precision: null
+compression: none
+powersgd_rank: 2
+powersgd_start_step: 5
+communication: null
+deepspeed_config: null
+stop_at_step: 8
+trial_steps: null
+time_limit: null
+log_every: 1
+log_with: null
+profile_steps: null
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 1
+weight_decay: 0.05
+warmup_steps: 2
+loss: weighted
+rollout_steps: 1
+test_steps: 2
+pipeline_stages: null
+model:
+  latent_size: 4
+  gnn_msg_steps: 2
+  mesh_size: 1
+  hidden_layers: 1
+  radius_query_fraction_edge_length: 0.6
+  mesh2grid_edge_normalization_factor: null
+data:
+  path: /tmp/stored/weather.nc
+  variables: null
+  levels: null
+  member: null
+  step_hours: 6
+  validation_start: null
+  test_start: null
+  variable_weights: null
+  workers: 0
+  generated_lat_points: 13
+  generated_steps: 41

@@ -1,0 +1,45 @@
+output: null
+seed: 0
+epochs: 3
+batch_size: 5
+micro_batch_size: null
+lr: 0.001
+clip_norm: null
+sorter: null
+sorter_workers: 4
+sorter_unit: batch
+patience: null
+init_from: null
+activation_checkpointing: false
+mixed_precision: null
+compression: none
+powersgd_rank: 2
+powersgd_start_step: 5
+communication: null
+deepspeed_config: null
+stop_at_step: 4
+trial_steps: null
+time_limit: null
+log_every: 1
+log_with: null
+profile_steps: null
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 1
+momentum: 0.9
+weight_decay: 0.0005
+crop_padding: 1
+model:
+  channels:
+  - 2
+  - 2
+  hidden: 4
+  conv_dropout: 0.0
+  linear_dropout: 0.0
+data:
+  path: /tmp/stored/images
+  validation_fraction: 0.05
+  generated_train_samples: null
+  generated_test_samples: 50
+  workers: 0
+  memory_gb: 0.0

@@ -1,0 +1,54 @@
+output: null
+seed: 0
+epochs: 3
+batch_size: 8
+micro_batch_size: null
+lr: 0.008
+clip_norm: null
+sorter: null
+sorter_workers: 4
+sorter_unit: batch
+patience: null
+init_from: null
+activation_checkpointing: false
+mixed_precision: null
+compression: none
+powersgd_rank: 2
+powersgd_start_step: 5
+communication: null
+deepspeed_config: null
+stop_at_step: 7
+trial_steps: null
+time_limit: null
+log_every: 1
+log_with: null
+profile_steps: null
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 1
+weight_decay: 0.0001
+warmup_steps: 0
+model:
+  n_modes:
+  - 4
+  - 4
+  hidden_channels: 3
+  n_layers: 2
+  lifting_channel_ratio: 2.0
+  projection_channel_ratio: 2.0
+  channel_mlp_expansion: 0.5
+  channel_mlp_dropout: 0.0
+  factorization: tucker
+  rank: 0.42
+  domain_padding: null
+  frequency_shift: null
+data:
+  path: null
+  download: false
+  train_resolution: 17
+  test_resolutions:
+  - 16
+  - 17
+  validation_fraction: 0.1
+  generated_train_samples: 42
+  generated_test_samples: 11
