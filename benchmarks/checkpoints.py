@@ -14,12 +14,12 @@ import torch
 
 from measuring import ROOT, accelerate, gibibytes, print_header, print_row, run
 from shardwise import Accelerator
-from shardwise.backends.host import peak_memory_bytes
 from shardwise.checkpoints.store import CheckpointStore
 from shardwise.checkpoints.training_state import TrainingState
-from shardwise.collectives import from_each_rank
 from shardwise.config import parse_config
+from shardwise.distributed.collectives import from_each_rank
 from shardwise.models.tfno import TFNO
+from shardwise.utils.host import peak_memory_bytes
 
 
 def measure(action: Callable[[], object]) -> tuple[float, int]:

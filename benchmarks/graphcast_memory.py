@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from measuring import gibibytes, print_header, print_row, run
-from shardwise.backends.blocks import recompute_blocks
+from shardwise.accelerator.blocks import recompute_blocks
 from shardwise.models.graphcast import GraphCastConfig, cached_graphs, graphcast_layers
 from shardwise.models.layers import LayerStack
 from stock_graphcast import StockGraphCast

@@ -8,7 +8,7 @@ import torch
 
 from graphcast_memory import activation_mebibytes
 from measuring import accelerate, gibibytes, print_header, print_row, run, run_in_turn, spread
-from shardwise.cores import usable_cores
+from shardwise.utils.host import usable_cores
 from workloads import WORKLOADS, Workload
 
 BACKENDS = ["single", "ddp", "fsdp", "fsdp_offload", "zero1", "zero2", "zero3", "zero3_offload"]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from shardwise.backends.host import peak_memory_bytes
+from shardwise.utils.host import peak_memory_bytes
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device("cuda", RANK) if torch.cuda.is_available() else torch.device("cpu")

@@ -7,7 +7,7 @@ import xarray as xr
 import yaml
 
 from measuring import ROOT
-from shardwise.cache import cached
+from shardwise.utils.cache import cached
 
 _DATA = yaml.safe_load((ROOT / "recipes/configs/graphcast/1deg.yaml").read_text())["data"]
 _SURFACE, _ATMOSPHERIC, _STATIC = _DATA["variables"][:5], _DATA["variables"][5:11], _DATA["variables"][11:]

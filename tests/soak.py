@@ -8,8 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from launching import TFNO, TOY, Job, assert_same_model, launcher, losses, rows, succeed
 from test_preemption import assert_interrupted
+
+from launching import TFNO, TOY, Job, assert_same_model, launcher, losses, rows, succeed
 
 
 def kills(folder, backend, count=20):

@@ -15,14 +15,13 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader, Dataset
 
 from shardwise import ShardwiseError
-from shardwise.backends.batching import BatchPlan
-from shardwise.backends.clipping import clip_gradients
 from shardwise.backends.loader import ShardedLoader
-from shardwise.backends.placement import Placement
-from shardwise.checkpoints.encoding import decode, encode
 from shardwise.checkpoints.model_file import export_model
+from shardwise.checkpoints.registered import decode, encode
 from shardwise.checkpoints.store import Checkpoint
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter, merge_indexes
+from shardwise.distributed.batching import BatchPlan, Placement
+from shardwise.kernels.norms import clip_gradients
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -36,7 +35,7 @@ def test_micro_batches_make_up_the_batch_once(samples, processes, limit):
     assert [index for micro in in_order for index in micro.indices[: micro.samples]] == batch
     assert sum(micro.share for micro in in_order) == pytest.approx(1)
     assert all(1 <= len(micro.indices) <= limit for micro in in_order)
-    assert all([m.closes_batch for m in micros] == [False] * (len(micros) - 1) + [True] for micros in by_rank)
+    assert all([m.is_last for m in micros] == [False] * (len(micros) - 1) + [True] for micros in by_rank)
 
 
 class Augmented(Dataset):

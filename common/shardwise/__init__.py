@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import ShardwiseError
 
 if TYPE_CHECKING:
-    from shardwise.backends.accelerator import Accelerator
+    from shardwise.accelerator.accelerator import Accelerator
+    from shardwise.accelerator.schedules import one_cycle, step_decay, warmup_cosine
     from shardwise.config import RunConfig
     from shardwise.run.entry import run_recipe
     from shardwise.run.run import Run
-    from shardwise.schedules import one_cycle, step_decay, warmup_cosine
 
 __all__ = [
     "Accelerator",
@@ -25,13 +25,13 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
-    "Accelerator": "backends.accelerator",
+    "Accelerator": "accelerator.accelerator",
     "Run": "run.run",
     "RunConfig": "config",
     "run_recipe": "run.entry",
-    "one_cycle": "schedules",
-    "step_decay": "schedules",
-    "warmup_cosine": "schedules",
+    "one_cycle": "accelerator.schedules",
+    "step_decay": "accelerator.schedules",
+    "warmup_cosine": "accelerator.schedules",
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.collectives import rank
+from shardwise.distributed.collectives import rank
 
 
 class CarriedState:
@@ -21,7 +21,7 @@ class CarriedState:
         return self._values[streams]
 
     def keep(self, streams: Tensor, values: Tensor, count: int) -> None:
-        """Keep the first `count` rows: a rank's stand-in has none that count."""
+        """Keep the first `count` rows: a rank's dummy batch has none that count."""
         if self._carries:
             self._values[streams[:count]] = values[:count]
             self._windows[streams[:count]] += 1

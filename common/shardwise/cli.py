@@ -11,15 +11,15 @@ from shardwise.checkpoints import MODEL_FILE
 from shardwise.compare import command as compare
 from shardwise.errors import ShardwiseError
 from shardwise.experiments.command import add_sweep_arguments, add_tune_arguments
-from shardwise.files import expand_home
-from shardwise.scaffold import copy_starter_files
+from shardwise.utils.files import expand_home
+from shardwise.utils.scaffold import copy_starter_files
 
 # A module with `predict`, by the key that its recipe exports. Not by the recipe's name: users rename their copies.
 _PREDICTORS = {
     "task": "shardwise.forecast.predict",
-    "vocabulary": "shardwise.predict.text",
-    "classifier": "shardwise.predict.images",
-    "normalizer": "shardwise.predict.fields",
+    "vocabulary": "shardwise.tasks.text",
+    "classifier": "shardwise.classification.predict",
+    "normalizer": "shardwise.tasks.fields",
 }
 
 
@@ -84,8 +84,8 @@ def _init(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> None:
     from shardwise.checkpoints.model_file import find_model_damage, read_description
+    from shardwise.run.checkpointing import repair_model
     from shardwise.run.folder import RunFolder
-    from shardwise.run.history import repair_model
 
     folder = RunFolder(arguments.run)
     if any(folder.checkpoints.glob("step_*")) and not folder.is_in_use():

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardwise.errors import ShardwiseError
-from shardwise.files import expand_home
-from shardwise.parsing import OptionParser
+from shardwise.utils.files import expand_home
 
 CHECK_FLAG = "--check_runs_from_stdin"
 """With it, a recipe only checks the flags of each run in a JSON object, so that a sweep starts Python once for all."""
@@ -19,22 +18,12 @@ CHECK_FLAG = "--check_runs_from_stdin"
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
-@dataclass
-class RunConfig:
-    """A recipe's config subclasses this, to add its own fields and change defaults."""
+@dataclass(kw_only=True)
+class BackendOptions:
+    """How a model is trained across ranks. Each field is an argument of `Accelerator` and an option of every recipe."""
 
-    output: Path | None = None
-    """The run folder; by default a new one under runs/. The same folder again resumes."""
-    seed: int = 0
-    """Decides the initial weights, the data order and dropout."""
-    epochs: int = 1
-    """Passes over the training data."""
-    batch_size: int = 32
-    """Samples in one optimizer step, over all ranks."""
     micro_batch_size: int | None = None
     """The most samples that a rank works on at once. Of the result, it changes only BatchNorm and dropout."""
-    lr: float = 1e-3
-    """The peak learning rate."""
     clip_norm: float | None = None
     """Clip the gradient's global norm to this; by default nothing is clipped."""
     sorter: Literal["D-RR", "CD-GraB"] | None = None
@@ -43,10 +32,6 @@ class RunConfig:
     """The sorter's workers. The result depends on their number, and not on the number of ranks."""
     sorter_unit: Literal["batch", "example"] = "batch"
     """What the sorter orders: a worker's part of a batch, or single examples, which CD-GraB then runs one by one."""
-    patience: int | None = None
-    """End training after this many epochs without a better validation score."""
-    init_from: Path | None = None
-    """Start from the weights of another run: its folder, one of its checkpoints, or a safetensors file."""
     activation_checkpointing: bool = False
     """Recompute each block's activations in the backward pass, to save memory."""
     mixed_precision: Literal["bf16", "fp16"] | None = None
@@ -61,6 +46,40 @@ class RunConfig:
     """The library of the collectives. Unset: the one for the device."""
     deepspeed_config: Path | None = None
     """A DeepSpeed JSON file, for the deepspeed and torchrun launchers."""
+
+    def __post_init__(self) -> None:
+        self.require_positive("micro_batch_size", "sorter_workers", "powersgd_rank", "powersgd_start_step")
+        self.require_positive("clip_norm", or_zero=True)
+
+    def require_positive(self, *names: str, or_zero: bool = False) -> None:
+        """Refuse the named fields unless each is unset, or finite and above zero."""
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (0 < value < math.inf or (or_zero and value == 0)):
+                raise ShardwiseError(f"{name} must be {'zero or ' if or_zero else ''}positive, not {value}.")
+
+
+BACKEND_OPTIONS = tuple(option.name for option in fields(BackendOptions))
+
+
+@dataclass
+class RunConfig(BackendOptions):
+    """The options of every recipe. A recipe subclasses it, to add its own fields and change defaults."""
+
+    output: Path | None = None
+    """The run folder; by default a new one under runs/. The same folder again resumes."""
+    seed: int = 0
+    """Decides the initial weights, the data order and dropout."""
+    epochs: int = 1
+    """Passes over the training data."""
+    batch_size: int = 32
+    """Samples in one optimizer step, over all ranks."""
+    lr: float = 1e-3
+    """The peak learning rate."""
+    patience: int | None = None
+    """End training after this many epochs without a better validation score."""
+    init_from: Path | None = None
+    """Start from the weights of another run: its folder, one of its checkpoints, or a safetensors file."""
     stop_at_step: int | None = None
     """Save a checkpoint and exit 0 after this step. The schedule is not shortened."""
     trial_steps: int | None = None
@@ -81,12 +100,11 @@ class RunConfig:
     """How many of the latest checkpoints stay, besides the best."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.require_positive(
-            *("epochs", "batch_size", "micro_batch_size", "lr", "sorter_workers", "patience", "stop_at_step"),
+            *("epochs", "batch_size", "lr", "patience", "stop_at_step", "trial_steps", "profile_steps"),
             *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-            *("powersgd_rank", "powersgd_start_step", "trial_steps", "profile_steps"),
         )
-        self.require_positive("clip_norm", or_zero=True)
         if not 0 <= self.seed < 2**32:
             raise ShardwiseError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         if isinstance(self.time_limit, str):
@@ -96,13 +114,8 @@ class RunConfig:
             if path := getattr(self, name):
                 setattr(self, name, expand_home(path, name))
 
-    def require_positive(self, *names: str, or_zero: bool = False) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not (0 < value < math.inf or (or_zero and value == 0)):
-                raise ShardwiseError(f"{name} must be {'zero or ' if or_zero else ''}positive, not {value}.")
-
     def require_fraction(self, *names: str, or_zero: bool = False) -> None:
+        """Refuse the named fields unless each is above zero and below one."""
         self.require_positive(*names, or_zero=or_zero)
         for name in names:
             if getattr(self, name) >= 1:
@@ -113,16 +126,14 @@ class RunConfig:
         return [self.log_with] if isinstance(self.log_with, str) else self.log_with or []
 
     def accelerator_arguments(self) -> dict[str, Any]:
-        names = (
-            *("seed", "micro_batch_size", "clip_norm", "activation_checkpointing", "deepspeed_config"),
-            *("sorter", "sorter_workers", "sorter_unit", "mixed_precision", "communication"),
-            *("compression", "powersgd_rank", "powersgd_start_step"),
-        )
+        """Return the keyword arguments for `Accelerator`."""
+        names = ("seed", *BACKEND_OPTIONS)
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def resolved(self) -> dict[str, Any]:
-        """Plain values that reproduce the run from any working folder, into a new run folder."""
-        return _plain(asdict(self) | {"output": None})
+        """Return plain values that reproduce the run from any working folder, into a new run folder."""
+        values = asdict(self) | {"output": None}
+        return _plain(dict(sorted(values.items(), key=lambda item: item[0] in BACKEND_OPTIONS)))
 
 
 def default_values(config: Any) -> dict[str, Any]:
@@ -149,6 +160,8 @@ def parse_config[Config: RunConfig](
     config_type: type[Config], arguments: Sequence[str], description: str | None = None
 ) -> Config:
     """Read `--config` files and flags from left to right; later values win."""
+    from shardwise.options.parsing import OptionParser  # slow to import, and `shardwise compare` needs none of it
+
     parser = OptionParser(config_type, description)
     if list(arguments) == [CHECK_FLAG]:
         for name, flags in json.load(sys.stdin).items():

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from shardwise import shared_memory, traffic
-from shardwise.collectives import rank, ranks
+from shardwise.distributed import shared_memory, traffic
+from shardwise.distributed.collectives import rank, ranks
 
 SIZES = (0, 1, 2, 5, 1000, 2**18 - 1, 2**18, 2**18 + 1, 700_001)
 

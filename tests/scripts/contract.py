@@ -12,7 +12,7 @@ from several import forget_accelerator
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from shardwise import Accelerator, ShardwiseError, warmup_cosine
-from shardwise.collectives import from_each_rank, rank
+from shardwise.distributed.collectives import from_each_rank, rank
 from shardwise.run.stopping import Stop
 
 PROBE = torch.linspace(-1, 1, 12).view(4, 3)

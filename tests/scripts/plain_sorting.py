@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
-from shardwise import traffic
-from shardwise.collectives import rank, ranks
+from shardwise.distributed import traffic
+from shardwise.distributed.collectives import rank, ranks
 from shardwise.ordering import DRR, CDGraB
 
 EPOCHS = 3

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 
 from shardwise import ShardwiseError
-from shardwise.collectives import rank
 from shardwise.config import parse_config
+from shardwise.distributed.collectives import rank
 from shardwise.run.console import start_logging
 from shardwise.run.entry import leave_process_group
 from shardwise.run.stopping import Stop
@@ -29,7 +29,7 @@ def forget_accelerator():
 def without_pictures():
     """They take longer than a tiny run."""
     stack = ExitStack()
-    stack.enter_context(patch("shardwise.run.journal.plot_curves"))
+    stack.enter_context(patch("shardwise.run.reporter.plot_curves"))
     stack.enter_context(patch("matplotlib.figure.Figure.savefig", lambda _, path, **options: Path(path).touch()))
     return stack
 

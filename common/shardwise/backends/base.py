@@ -11,11 +11,10 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.backends.batching import BatchPlan
-from shardwise.backends.clipping import clip_gradients
-from shardwise.backends.placement import Placement
-from shardwise.backends.reducing import Reducer
+from shardwise.distributed.batching import BatchPlan, Placement
+from shardwise.distributed.compression import Reducer
 from shardwise.errors import ShardwiseError
+from shardwise.kernels.norms import clip_gradients
 from shardwise.models.layers import LayerPlan, LayerStack
 
 
@@ -24,14 +23,14 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Shard:
     """The part of one parameter that this rank owns. On every backend it is one run of elements in row-major order."""
 
     name: str
-    holder: Tensor
+    tensor: Tensor
     """The tensor that the optimizer updates and keys its state by: the parameter, or a flat float32 partition."""
     view: Callable[[Tensor], Tensor] = _whole
-    """Cuts this part out of the holder, or out of optimizer state shaped like the holder."""
+    """Cuts this part out of the tensor, or out of optimizer state shaped like the tensor."""
     start: int = 0
     replicated: bool = False
 
@@ -44,10 +43,10 @@ class Backend:
     keeps_own_gradients = True
     """Whether a rank can read its own gradient before it is summed with the others'."""
     counts_bytes = True
-    """Whether all of a step's traffic goes through `shardwise.traffic`."""
+    """Whether all of a step's traffic goes through `shardwise.distributed.traffic`."""
     needs_autocast = False
     """Whether Accelerate leaves the forward pass without autocast under mixed precision."""
-    steps_whole_batches = False
+    is_pipeline = False
     """Whether the backend runs a batch's forward and backward passes itself, as the pipeline does."""
 
     def __init__(self, on_cpu: bool) -> None:
@@ -119,7 +118,7 @@ class Backend:
         """The context of a micro-batch that does not close its batch."""
         return nullcontext()
 
-    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
         scaler = self.accelerator.scaler
         (scaler.scale(loss) if scaler else loss).backward(**kwargs)
 
@@ -151,12 +150,12 @@ class Backend:
 
     # The state, for checkpoints
 
-    def slots(self) -> Iterator[Slot]:
+    def shards(self) -> Iterator[Shard]:
         for name, parameter in self.parameters.items():
-            yield Slot(name, parameter, replicated=True)
+            yield Shard(name, parameter, replicated=True)
 
-    def publish_weights(self) -> None:
-        """After the slots were written to, bring the copies that the forward pass reads up to date."""
+    def refresh_weights(self) -> None:
+        """After the shards were written to, bring the copies that the forward pass reads up to date."""
 
     def loss_scale(self) -> dict[str, Any] | None:
         if not (scaler := self.accelerator.scaler):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise import traffic
 from shardwise.backends.base import Backend
-from shardwise.backends.reducing import unchanged
+from shardwise.distributed import traffic
+from shardwise.distributed.compression import unchanged
 
 
 class DDP(Backend):
@@ -48,9 +48,9 @@ class DDP(Backend):
             traffic.count(self._broadcast_bytes)
         return self.reducer.reduce(bucket)
 
-    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
         with self.accelerator.clock.during("forward_backward"):
-            super().backward(loss, closes_batch, **kwargs)
+            super().backward(loss, is_last, **kwargs)
 
     def _is_wrapped(self) -> bool:
         return isinstance(self.model, DistributedDataParallel)

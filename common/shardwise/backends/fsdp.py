@@ -1,7 +1,7 @@
 """FSDP2, wrapped per block, with or without CPU offload."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from math import ceil, prod
 from typing import Any
@@ -17,11 +17,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardwise.backends import gloo
-from shardwise.backends.base import Backend, Slot
-from shardwise.backends.batching import BatchPlan
-from shardwise.backends.precision import DTYPES
+from shardwise.backends.base import Backend, Shard
+from shardwise.distributed import traffic
+from shardwise.distributed.batching import BatchPlan
 from shardwise.errors import ShardwiseError
+from shardwise.launch.settings import DTYPES
+from shardwise.utils.clock import PhaseClock
 
 
 class FSDP(Backend):
@@ -71,8 +72,8 @@ class FSDP(Backend):
         super().after_prepare(model, optimizer)
         self._units: list[Any] = [module for module in self.module.modules() if isinstance(module, FSDPModule)]
         for unit in self._units if self.on_cpu and dist.get_world_size() > 1 else ():
-            unit.set_custom_all_gather(gloo.AllGather(self.accelerator.clock))
-            unit.set_custom_reduce_scatter(gloo.ReduceScatter(self.accelerator.clock))
+            unit.set_custom_all_gather(_AllGather(self.accelerator.clock))
+            unit.set_custom_reduce_scatter(_ReduceScatter(self.accelerator.clock))
 
     def _is_wrapped(self) -> bool:
         return all(isinstance(parameter, DTensor) for parameter in self.parameters.values())
@@ -81,15 +82,60 @@ class FSDP(Backend):
         return tensor.to_local()
 
     def local_parameters(self) -> int:
-        return sum(slot.view(slot.holder).numel() for slot in self.slots())
+        return sum(shard.view(shard.tensor).numel() for shard in self.shards())
 
-    def slots(self) -> Iterator[Slot]:
+    def shards(self) -> Iterator[Shard]:
         for name, parameter in self.parameters.items():
             rows, *row_shape = self.shapes[name]
             first_row = min(rows, dist.get_rank() * ceil(rows / dist.get_world_size()))
-            yield Slot(name, parameter, DTensor.to_local, start=first_row * prod(row_shape))  # type: ignore[arg-type]
+            yield Shard(name, parameter, DTensor.to_local, start=first_row * prod(row_shape))  # type: ignore[arg-type]
 
-    def publish_weights(self) -> None:
+    def refresh_weights(self) -> None:
         # After evaluation the root module still holds the parameters that it gathered.
         for unit in self._units:
             unit.reshard()
+
+
+class _Collective:
+    """FSDP's collectives on CPU ranks. gloo's own stage each tensor in copies, which doubles a large one's time."""
+
+    def __init__(self, clock: PhaseClock) -> None:
+        self._clock = clock
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def _exchange(self, group: Any, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        """Both are keyed by rank within the group."""
+        members = dist.get_process_group_ranks(group)
+        with self._clock.during("communication"):
+            traffic.exchange(*({members[peer]: part for peer, part in side.items()} for side in (outgoing, incoming)))
+
+
+class _AllGather(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+        parts = output_tensor.view(group.size(), -1)
+        if parts[group.rank()].data_ptr() != input_tensor.data_ptr():
+            parts[group.rank()] = input_tensor
+        others = _others(group)
+        self._exchange(group, dict.fromkeys(others, input_tensor), {peer: parts[peer] for peer in others})
+
+
+class _ReduceScatter(_Collective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+            raise NotImplementedError(f"reduce-scatter by {op}")
+        parts = input_tensor.view(group.size(), -1)
+        others = _others(group)
+        buffers = [output_tensor, *(torch.empty_like(output_tensor) for _ in others[1:])]
+        self._exchange(group, {peer: parts[peer] for peer in others}, dict(zip(others, buffers, strict=True)))
+        for part in (parts[group.rank()], *buffers[1:]):
+            output_tensor += part
+        if op == dist.ReduceOp.AVG:
+            output_tensor /= group.size()
+
+
+def _others(group: Any) -> list[int]:
+    return [peer for peer in range(group.size()) if peer != group.rank()]

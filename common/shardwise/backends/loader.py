@@ -21,12 +21,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from shardwise.backends.batching import BatchPlan, MicroBatch
-from shardwise.backends.placement import Placement
-from shardwise.backends.sorting import Sorting
-from shardwise.backends.workers import WorkerPool
+from shardwise.accelerator.sorting import Sorting
+from shardwise.accelerator.workers import WorkerPool
+from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement
 from shardwise.errors import ShardwiseError
-from shardwise.seeding import borrowed_host_generators, derive_seed, seed_host
+from shardwise.utils.seeding import derive_seed, forked_rng, seed_host
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class ShardedLoader:
         self._workers = WorkerPool(_SeededSamples(self.dataset, loader.collate_fn, seed), loader, device)
         self._sorting = sorting
         if sorting:
-            self.plan = sorting.deal(self._lasting_samples(), plan, seed, self._weigh)
+            self.plan = sorting.assign(self._lasting_samples(), plan, seed, self._weigh)
         self.set_epoch(0)
 
     def __len__(self) -> int:
@@ -114,7 +113,7 @@ class ShardedLoader:
             self.sampler.set_epoch(epoch)
         if generator := getattr(self.sampler, "generator", None):
             generator.manual_seed(seed)
-        with borrowed_host_generators():
+        with forked_rng():
             seed_host(seed)
             return list(self._batches)
 
@@ -160,7 +159,7 @@ class _SeededSamples:
 
     def __getitem__(self, request: tuple[int, Sequence[int]]) -> Any:
         epoch, indices = request
-        with borrowed_host_generators():
+        with forked_rng():
             return self._collate([self._sample(epoch, index) for index in indices])
 
     def _sample(self, epoch: int, index: int) -> Any:

@@ -8,17 +8,17 @@ from typing import Any
 
 import accelerate
 import torch
+import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.backends.batching import BatchPlan
-from shardwise.backends.claims import STAGES, Claims
 from shardwise.backends.loader import WholeBatch
-from shardwise.backends.pipeline_stage import PipelinedModel, Stage
 from shardwise.backends.zero import ZeRO
-from shardwise.collectives import from_each_rank
+from shardwise.distributed.batching import BatchPlan, Placement
+from shardwise.distributed.collectives import from_each_rank
 from shardwise.errors import ShardwiseError
+from shardwise.launch.settings import STAGES, AgreedSettings
 from shardwise.models.layers import LayerPlan, LayerStack, balance
 
 _PLACEHOLDER_SIZE = 64
@@ -28,11 +28,11 @@ class Pipeline(ZeRO):
     """Always with ZeRO-1: without it, the engine clips by the first stage's norm alone."""
 
     needs_autocast = False  # the stage applies it, and keeps what it sends on in low precision
-    steps_whole_batches = True
+    is_pipeline = True
 
-    def __init__(self, on_cpu: bool, config: dict[str, Any], claims: Claims) -> None:
+    def __init__(self, on_cpu: bool, config: dict[str, Any], settings: AgreedSettings) -> None:
         super().__init__(on_cpu, config)
-        self.name, self._claims = "pipeline", claims
+        self.name, self._settings = "pipeline", settings
         self._plans: Sequence[LayerPlan] = ()
 
     def build(self, plans: Sequence[LayerPlan], seed: int, calls_per_step: int) -> LayerStack:
@@ -43,10 +43,10 @@ class Pipeline(ZeRO):
             )
         ranks = self.placement.ranks
         possible = [count for count in range(1, min(ranks, len(plans)) + 1) if ranks % count == 0]
-        stages = self._claims.value(STAGES) or possible[-1]
+        stages = self._settings.value(STAGES) or possible[-1]
         if stages not in possible:
             raise ShardwiseError(
-                f"{self._claims.source(STAGES)} asks for {stages} stages, but {ranks} rank(s) and a model of "
+                f"{self._settings.source(STAGES)} asks for {stages} stages, but {ranks} rank(s) and a model of "
                 f"{len(plans)} layers allow only {', '.join(map(str, possible))}."
             )
         self.placement = replace(self.placement, stages=stages)
@@ -90,7 +90,7 @@ class Pipeline(ZeRO):
     def _is_wrapped(self) -> bool:
         return super()._is_wrapped() and self.engine.stage_id == self.placement.stage
 
-    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
         raise ShardwiseError("A pipeline runs its own backward passes. Call accelerator.train_step instead.")
 
     def train_batch(self, batch: WholeBatch, loss_of: Callable[[Any, Any], Tensor]) -> Tensor:
@@ -115,3 +115,62 @@ class Pipeline(ZeRO):
         self.engine.train_batch(inputs_and_labels())
         self._close_step()
         return loss_share
+
+
+class Stage(nn.Module):
+    """Takes and returns one packed tensor: the engine would run a whole backward pass for each of several."""
+
+    def __init__(
+        self, layers: LayerStack, input_rows: tuple[int, ...] | None, is_last: bool, autocast: Callable[[], Any]
+    ) -> None:
+        super().__init__()
+        self.layers, self._input_rows, self._is_last, self._autocast = layers, input_rows, is_last, autocast
+
+    def forward(self, packed: Tensor) -> Tensor:
+        with self._autocast():
+            output = self.layers(*(packed.split(self._input_rows) if self._input_rows else [packed]))
+        if self._is_last:
+            return output.float()
+        return output.contiguous() if isinstance(output, Tensor) else torch.cat(output)
+
+
+class PipelinedModel(nn.Module):
+    """The whole model, for evaluation: a call passes the input down the stages, and gives every stage the output.
+
+    So recipes evaluate and roll out as on any other backend. The engine's own `eval_batch` returns only the last
+    micro-batch, or crashes after training.
+    """
+
+    def __init__(self, stage: Stage, placement: Placement, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.stage, self._place, self._group = stage, placement, group
+
+    @torch.no_grad()
+    def forward(self, x: Tensor) -> Tensor:
+        place = self._place
+        if not place.is_first_stage:
+            previous = place.rank_of_stage(place.stage - 1)
+            x = _transfer(None, x.device, lambda tensor: dist.recv(tensor, previous))
+        x = self.stage(x)
+        if not place.is_last_stage:
+            _transfer(x, x.device, lambda tensor: dist.send(tensor, place.rank_of_stage(place.stage + 1)))
+        last = place.rank_of_stage(place.stages - 1)
+        return _transfer(x if place.is_last_stage else None, x.device, lambda t: dist.broadcast(t, last, self._group))
+
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_AXES = 8
+
+
+def _transfer(tensor: Tensor | None, device: torch.device, move: Callable[[Tensor], object]) -> Tensor:
+    """Move a tensor to ranks that give None, and know neither its type nor its shape."""
+    header = torch.full((1 + _MOST_AXES,), -1, device=device)
+    if tensor is not None:
+        header[: 1 + tensor.ndim] = torch.tensor([_DTYPES.index(tensor.dtype), *tensor.shape])
+    move(header)
+    if tensor is None:
+        dtype, *shape = (number for number in header.tolist() if number >= 0)
+        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+    tensor = tensor.contiguous()
+    move(tensor)
+    return tensor

@@ -15,11 +15,11 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.backends.base import Backend, Slot
-from shardwise.backends.batching import BatchPlan
-from shardwise.backends.precision import DTYPES
-from shardwise.backends.zero_config import LOSS_SCALING
+from shardwise.backends.base import Backend, Shard
+from shardwise.distributed.batching import BatchPlan
 from shardwise.errors import ShardwiseError
+from shardwise.launch.deepspeed_config import LOSS_SCALING
+from shardwise.launch.settings import DTYPES
 
 # These look at whole matrices, and ZeRO shows an optimizer flat slices.
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
@@ -136,11 +136,11 @@ class ZeRO(Backend):
 
     # The step
 
-    def backward(self, loss: Tensor, closes_batch: bool, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
         self._unmark_gradients()
-        self.engine.set_gradient_accumulation_boundary(closes_batch)
+        self.engine.set_gradient_accumulation_boundary(is_last)
         self.engine.backward(loss, scale_wrt_gas=False, **kwargs)
-        if closes_batch:
+        if is_last:
             for parameter in self.parameters.values():
                 if parameter.requires_grad and parameter.grad is None:
                     parameter.grad = _moved_gradient(parameter.shape, parameter.dtype, parameter.device)
@@ -180,30 +180,30 @@ class ZeRO(Backend):
 
     # The state
 
-    def slots(self) -> Iterator[Slot]:
+    def shards(self) -> Iterator[Shard]:
         trained = {name for group in self.group_names for name in group}
         for name, parameter in self.parameters.items():
             if self.shards_parameters:
                 yield self._partition(name, parameter, name in trained and parameter.requires_grad)
             elif not hasattr(parameter, "_hp_mapping"):
-                yield Slot(name, parameter, replicated=True)
+                yield Shard(name, parameter, replicated=True)
             elif mapping := parameter._hp_mapping:
-                (holder,) = self.engine.optimizer.optimizer.param_groups[mapping.param_group_index]["params"]
+                (tensor,) = self.engine.optimizer.optimizer.param_groups[mapping.param_group_index]["params"]
                 view = partial(_run_of, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
-                yield Slot(name, holder, view, start=mapping.lp_fragment_address.start)
+                yield Shard(name, tensor, view, start=mapping.lp_fragment_address.start)
 
-    def _partition(self, name: str, parameter: Any, trained: bool) -> Slot:
-        """Stage 3 pads each parameter to a multiple of the ranks. The padding is no part of the slot."""
+    def _partition(self, name: str, parameter: Any, trained: bool) -> Shard:
+        """Stage 3 pads each parameter to a multiple of the ranks. The padding is no part of the shard."""
         size = parameter.ds_tensor.ds_numel
         start = min(parameter.ds_numel, dist.get_rank() * size)
-        holder, offset = parameter.ds_tensor, 0
+        tensor, offset = parameter.ds_tensor, 0
         if trained:
             zero = self.engine.optimizer
             group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-            holder = zero.fp32_partitioned_groups_flat[group]
-        return Slot(name, holder, partial(_run_of, offset, min(size, parameter.ds_numel - start)), start=start)
+            tensor = zero.fp32_partitioned_groups_flat[group]
+        return Shard(name, tensor, partial(_run_of, offset, min(size, parameter.ds_numel - start)), start=start)
 
-    def publish_weights(self) -> None:
+    def refresh_weights(self) -> None:
         zero = self.engine.optimizer
         if not self.shards_parameters:
             zero.update_lp_params()

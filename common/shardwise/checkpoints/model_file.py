@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from shardwise.checkpoints import MODEL_FILE
+from shardwise.checkpoints.formats import FORMAT, migrate
 from shardwise.checkpoints.store import Checkpoint
 from shardwise.checkpoints.tensors import TensorReader
 from shardwise.errors import ShardwiseError
-from shardwise.files import replacing
-from shardwise.fingerprint import fingerprint
-from shardwise.formats import FORMAT, migrate
+from shardwise.utils.files import replacing
+from shardwise.utils.fingerprint import fingerprint
 
 _DESCRIPTION, _CHECKSUM = "shardwise", "shardwise_checksum"
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.base import Backend
-from shardwise.checkpoints.encoding import decode, encode
+from shardwise.checkpoints.registered import decode, encode
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter
-from shardwise.checkpoints.weights import slots_to_write
-from shardwise.collectives import from_each_rank
+from shardwise.checkpoints.weights import shards_to_write
+from shardwise.distributed.collectives import from_each_rank
 from shardwise.errors import ShardwiseError
 
 # These choose an implementation, or are put in a group by a backend. The resuming run keeps its own.
@@ -21,15 +21,15 @@ _LOCAL_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "di
 def write_optimizer(backend: Backend, writer: TensorWriter) -> dict[str, Any]:
     """Write the state that is shaped like its parameter, and return the rest for the manifest."""
     counters: dict[str, dict[str, Any]] = defaultdict(dict)
-    for slot in slots_to_write(backend):
-        for key, value in backend.optimizer.state.get(slot.holder, {}).items():
-            if isinstance(value, Tensor) and value.shape == slot.holder.shape and key != "step":
-                writer.add(f"optimizer/{slot.name}/{key}", slot.view(value), backend.shapes[slot.name], slot.start)
+    for shard in shards_to_write(backend):
+        for key, value in backend.optimizer.state.get(shard.tensor, {}).items():
+            if isinstance(value, Tensor) and value.shape == shard.tensor.shape and key != "step":
+                writer.add(f"optimizer/{shard.name}/{key}", shard.view(value), backend.shapes[shard.name], shard.start)
             elif isinstance(value, Tensor) and value.ndim == 0:
-                counters[slot.name][key] = value.item()
+                counters[shard.name][key] = value.item()
             elif value is not None:
                 raise ShardwiseError(
-                    f"The optimizer's {key!r} for {slot.name} cannot be saved: "
+                    f"The optimizer's {key!r} for {shard.name} cannot be saved: "
                     "state must be a tensor of the parameter's shape, or of no dimensions."
                 )
     groups = [
@@ -64,15 +64,15 @@ def read_optimizer_state(backend: Backend, stored: dict[str, Any], tensors: Tens
             name, _, key = path.removeprefix("optimizer/").rpartition("/")
             keys[name].append(key)
     on_device = any(group.get("fused") or group.get("capturable") for group in backend.optimizer.param_groups)
-    for slot in backend.slots():
-        for key in keys[slot.name]:
-            state = backend.optimizer.state[slot.holder]
+    for shard in backend.shards():
+        for key in keys[shard.name]:
+            state = backend.optimizer.state[shard.tensor]
             if key not in state:
-                state[key] = torch.zeros_like(slot.holder)
-            tensors.fill(slot.view(state[key]), f"optimizer/{slot.name}/{key}", slot.start)
-        for key, value in stored["counters"].get(slot.name, {}).items():
-            device = slot.holder.device if on_device else "cpu"
-            backend.optimizer.state[slot.holder][key] = torch.tensor(value, dtype=torch.float32, device=device)
+                state[key] = torch.zeros_like(shard.tensor)
+            tensors.fill(shard.view(state[key]), f"optimizer/{shard.name}/{key}", shard.start)
+        for key, value in stored["counters"].get(shard.name, {}).items():
+            device = shard.tensor.device if on_device else "cpu"
+            backend.optimizer.state[shard.tensor][key] = torch.tensor(value, dtype=torch.float32, device=device)
 
 
 def _no_tensor(_: Tensor) -> str:

@@ -15,11 +15,11 @@ from typing import Any
 
 import xxhash
 
+from shardwise.checkpoints.formats import FORMAT, check_format
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter, merge_indexes
-from shardwise.collectives import from_each_rank, on_main_rank, rank, ranks
+from shardwise.distributed.collectives import from_each_rank, on_main_rank, rank, ranks
 from shardwise.errors import ShardwiseError
-from shardwise.files import flush_to_disk, write_json, write_text
-from shardwise.formats import FORMAT, check_format
+from shardwise.utils.files import flush_to_disk, write_json, write_text
 
 MANIFEST, CHECKSUMS = "manifest.json", "checksums.json"
 _DRAFT = ".partial"

@@ -7,7 +7,7 @@ from typing import Any
 from accelerate.utils import set_seed
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from shardwise.backends.accelerator import Accelerator
+from shardwise.accelerator.accelerator import Accelerator
 from shardwise.checkpoints.optimizer_state import (
     check_optimizer,
     read_group_options,
@@ -19,7 +19,7 @@ from shardwise.checkpoints.store import Checkpoint
 from shardwise.checkpoints.tensors import TensorWriter
 from shardwise.checkpoints.weights import check_weights, read_weights, write_weights
 from shardwise.errors import ShardwiseError
-from shardwise.seeding import derive_seed, random_state, set_random_state
+from shardwise.utils.seeding import derive_seed, random_state, set_random_state
 
 # A run may change its compression as it changes its backend, so a checkpoint need not have this state.
 _COMPRESSION = "shardwise.compression"

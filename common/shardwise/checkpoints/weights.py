@@ -6,30 +6,30 @@ from math import prod
 import torch
 from torch import Tensor
 
-from shardwise.backends.base import Backend, Slot
+from shardwise.backends.base import Backend, Shard
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter
 from shardwise.errors import ShardwiseError
 
 
-def slots_to_write(backend: Backend) -> Iterator[Slot]:
-    """This rank's own slots, and its share of those that every rank holds."""
+def shards_to_write(backend: Backend) -> Iterator[Shard]:
+    """This rank's own shards, and its share of those that every rank holds."""
     replica, loads = backend.placement.replica, [0] * backend.placement.replicas
-    for slot in backend.slots():
+    for shard in backend.shards():
         writer = replica
-        if slot.replicated:
+        if shard.replicated:
             writer = loads.index(min(loads))
-            loads[writer] += prod(backend.shapes[slot.name])
+            loads[writer] += prod(backend.shapes[shard.name])
         if writer == replica:
-            yield slot
+            yield shard
 
 
 @torch.no_grad()
 def write_weights(backend: Backend, writer: TensorWriter) -> None:
-    for slot in slots_to_write(backend):
-        run = slot.view(slot.holder)
+    for shard in shards_to_write(backend):
+        run = shard.view(shard.tensor)
         if not run.sum(dtype=torch.float32).isfinite():
-            raise FloatingPointError(f"{slot.name} is not finite")
-        writer.add(f"model/{slot.name}", run, backend.shapes[slot.name], slot.start)
+            raise FloatingPointError(f"{shard.name} is not finite")
+        writer.add(f"model/{shard.name}", run, backend.shapes[shard.name], shard.start)
     if backend.placement.replica == 0:
         for name, buffer in _buffers(backend).items():
             writer.add(f"model/{name}", buffer, buffer.shape)
@@ -52,11 +52,11 @@ def check_weights(backend: Backend, stored: TensorReader, source: object) -> Non
 
 @torch.no_grad()
 def read_weights(backend: Backend, stored: TensorReader) -> None:
-    for slot in backend.slots():
-        stored.fill(slot.view(slot.holder), f"model/{slot.name}", slot.start)
+    for shard in backend.shards():
+        stored.fill(shard.view(shard.tensor), f"model/{shard.name}", shard.start)
     for name, buffer in _buffers(backend).items():
         stored.fill(buffer, f"model/{name}")
-    backend.publish_weights()
+    backend.refresh_weights()
 
 
 def _buffers(backend: Backend) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from shardwise.files import replacing
+from shardwise.utils.files import replacing
 
 _MOST_CLASSES, _COLUMNS, _LONGEST_NAME = 20, 8, 14
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardwise.classification.plots import Mistake, plot_confusion, plot_mistakes
-from shardwise.collectives import from_each_rank, rank
+from shardwise.distributed.collectives import from_each_rank, rank
 
 _MISTAKES_SHOWN = 24
 
@@ -35,7 +35,7 @@ class Scorer:
         parts = from_each_rank([torch.cat(column).tolist() for column in zip(*self._outcomes, strict=True)])
         if rank():
             return
-        # By sample number, which drops the stand-ins of ranks that had nothing to score.
+        # By sample number, which drops the dummy batches of ranks that had nothing to score.
         outcomes = {number: rest for part in parts for number, *rest in zip(*part, strict=True)}
         plot_confusion(folder / "confusion.png", [(label, guess) for label, guess, _ in outcomes.values()], classes)
         wrong = [(loss, number, label, guess) for number, (label, guess, loss) in outcomes.items() if label != guess]

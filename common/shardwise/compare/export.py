@@ -9,7 +9,7 @@ from shardwise.compare.comparison import Comparison
 from shardwise.compare.groups import Group
 from shardwise.compare.record import Record
 from shardwise.compare.wording import printable, setting
-from shardwise.tables import csv_text
+from shardwise.utils.tables import csv_text
 
 _COSTS = ("samples_per_second", "peak_memory_bytes", "bytes_sent_per_step", "parameters", "local_parameters")
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from shardwise.fingerprint import fingerprint
 from shardwise.run.folder import RunFolder
+from shardwise.utils.fingerprint import fingerprint
 
 
 class Input(NamedTuple):

@@ -16,7 +16,7 @@ from shardwise.compare.record import Curve, Record, read_curves
 from shardwise.compare.sections import Section, sections
 from shardwise.compare.wording import count, printable
 from shardwise.errors import ShardwiseError
-from shardwise.files import write_text
+from shardwise.utils.files import write_text
 
 _MOST_VALIDATION_CURVES = 8
 _LARGEST_PICTURE_BYTES = 100_000

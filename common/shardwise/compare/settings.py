@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwise.compare.record import Record
 from shardwise.compare.wording import setting
-from shardwise.run.settings import flatten, with_later_options
+from shardwise.run.experiment import flatten, with_later_options
 
 # What the run really got, from its summary. This stands in for what the config and the launcher asked for.
 _GOT = ("backend", "processes", "pipeline_stages", "device", "threads", "precision", "compiled")

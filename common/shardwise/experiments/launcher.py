@@ -10,7 +10,7 @@ from typing import Any
 
 from shardwise.errors import ShardwiseError
 from shardwise.experiments.options import existing_file, read_mapping, user_path
-from shardwise.scaffold import STARTER
+from shardwise.utils.scaffold import STARTER
 
 _FOLDER = Path("accelerate_configs")
 

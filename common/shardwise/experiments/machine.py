@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from shardwise.cores import usable_cores
+from shardwise.utils.host import usable_cores
 
 LIST_GPUS = """
 import torch

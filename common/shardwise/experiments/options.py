@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from shardwise.errors import ShardwiseError
-from shardwise.parsing import NOT_UTF8, load_yaml
+from shardwise.options.parsing import NOT_UTF8, load_yaml
 
 
 def user_path(text: object) -> Path:

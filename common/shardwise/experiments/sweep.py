@@ -15,14 +15,14 @@ from typing import Any
 
 from shardwise.compare import compare_runs
 from shardwise.config import CHECK_FLAG
-from shardwise.documents import parse_json
 from shardwise.errors import ShardwiseError
 from shardwise.experiments.child import Ending, Signals, run_child, say
 from shardwise.experiments.grid import PlannedRun, plan_runs
 from shardwise.experiments.launcher import deepspeed_file, launch_command, pasteable, read_backend
 from shardwise.experiments.options import as_flags, as_text, dotted, read_mapping, user_path
-from shardwise.files import write_json
 from shardwise.run.folder import RunFolder
+from shardwise.utils.documents import parse_json
+from shardwise.utils.files import write_json
 
 _LOG, _SETTINGS = "output.log", ".sweep.json"
 _MOOT_ONCE_FINISHED = {"stop_at_step", "time_limit", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}

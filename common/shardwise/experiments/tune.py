@@ -9,7 +9,6 @@ from pathlib import Path
 
 import yaml
 
-from shardwise.cache import cache_folder
 from shardwise.errors import ShardwiseError
 from shardwise.experiments import machine
 from shardwise.experiments.child import Signals, say
@@ -17,6 +16,7 @@ from shardwise.experiments.launcher import backend_file, deepspeed_file, launch_
 from shardwise.experiments.options import as_flags, existing_file, read_flags
 from shardwise.experiments.search import Choice, Search, Trial, fastest, usable_backends
 from shardwise.experiments.trials import Interrupted, Trials
+from shardwise.utils.cache import cache_folder
 
 _ROW = "{:<14}{:>5}{:>13}{:>11}{:>10}  {}"
 

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from shardwise.data.weather import WeatherTask
-from shardwise.files import replacing
 from shardwise.forecast.scores import metric_name
+from shardwise.utils.files import replacing
 
 _MAPPED_FIRST = ("mean_sea_level_pressure", "2m_temperature", "geopotential", "u_component_of_wind")
 _MAP_ROWS, _MAP_LEVEL = 4, 500

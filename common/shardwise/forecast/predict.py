@@ -16,8 +16,8 @@ from shardwise.forecast.start import default_start, start_index
 from shardwise.forecast.writer import check_output, write_forecast
 from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
 from shardwise.models.layers import LayerStack
-from shardwise.predict.common import start_device
-from shardwise.times import format_time, parse_time
+from shardwise.tasks.predict import start_device
+from shardwise.utils.times import format_time, parse_time
 
 
 def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | None = None) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 
 from shardwise.data.era5 import Record, handles
 from shardwise.errors import ShardwiseError
-from shardwise.times import format_time
+from shardwise.utils.times import format_time
 
 
 def default_start(record: Record) -> np.datetime64:

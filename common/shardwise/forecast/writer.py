@@ -9,7 +9,7 @@ import xarray as xr
 
 from shardwise.data.weather import WeatherTask
 from shardwise.errors import ShardwiseError
-from shardwise.files import flush_to_disk, replacing
+from shardwise.utils.files import flush_to_disk, replacing
 
 _AXES = {
     "level": {"standard_name": "air_pressure", "units": "hPa", "positive": "down", "axis": "Z"},

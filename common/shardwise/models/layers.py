@@ -7,7 +7,7 @@ from itertools import accumulate
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.seeding import borrowed_host_generators, derive_seed, seed_host
+from shardwise.utils.seeding import derive_seed, forked_rng, seed_host
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class LayerStack(nn.Module):
 
     def __init__(self, plans: Sequence[LayerPlan], seed: int) -> None:
         super().__init__()
-        with borrowed_host_generators():
+        with forked_rng():
             for plan in plans:
                 seed_host(derive_seed(seed, plan.name))
                 self.add_module(plan.name, plan.build())

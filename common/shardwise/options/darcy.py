@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
-from shardwise.files import expand_home
+from shardwise.utils.files import expand_home
 
 # One-sided differences at the boundary, as in the H1 error, take four points.
 MIN_RESOLUTION = 4

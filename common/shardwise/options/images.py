@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
-from shardwise.files import expand_home
+from shardwise.utils.files import expand_home
 
 MAX_GENERATED_SAMPLES = 200_000
 MAX_WORKERS = 256

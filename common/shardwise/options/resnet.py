@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwise.files import expand_home
 from shardwise.options.checks import ModelOptions, is_count
+from shardwise.utils.files import expand_home
 
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt")
 _LARGEST_SMALL_IMAGE = 64

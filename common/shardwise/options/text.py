@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
-from shardwise.files import expand_home
+from shardwise.utils.files import expand_home
 
 MIN_WORDS = 3  # <eos>, <unk> and one more
 MAX_GENERATED_TOKENS = 50_000_000

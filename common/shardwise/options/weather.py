@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from shardwise.errors import ShardwiseError
-from shardwise.files import expand_home
+from shardwise.utils.files import expand_home
 
 
 @dataclass
@@ -49,7 +49,7 @@ class WeatherConfig:
         starts = []
         for name in ("validation_start", "test_start"):
             if (value := getattr(self, name)) is not None:
-                from shardwise.times import parse_time
+                from shardwise.utils.times import parse_time
 
                 setattr(self, name, str(value))  # YAML reads a bare year as a number
                 starts.append(parse_time(str(value), f"data.{name}"))

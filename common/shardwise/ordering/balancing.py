@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise import traffic
-from shardwise.clock import PhaseClock
+from shardwise.distributed import traffic
 from shardwise.errors import ShardwiseError
 from shardwise.ordering.units import Orders
+from shardwise.utils.clock import PhaseClock
 
 _CACHED_NUMBERS = 2**16
 _NUMBERS_ON_A_GPU = 2**24

@@ -13,12 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Sampler
 
-from shardwise.clock import PhaseClock
-from shardwise.collectives import from_each_rank, rank, ranks
+from shardwise.distributed.collectives import from_each_rank, rank, ranks
 from shardwise.errors import ShardwiseError
 from shardwise.ordering.slices import GradientSlices
 from shardwise.ordering.statistics import RunningStatistics
 from shardwise.ordering.units import Orders, Unit, Units
+from shardwise.utils.clock import PhaseClock
 
 # Attributes that FSDP2, ZeRO-3 and ZeRO-1/2 give to parameters.
 _MARKS_OF_SHARDING = ("device_mesh", "ds_id", "_hp_mapping")

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from shardwise import traffic
-from shardwise.collectives import rank, ranks
+from shardwise.distributed import traffic
+from shardwise.distributed.collectives import rank, ranks
 
 
 class GradientSlices:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from shardwise import traffic
+from shardwise.distributed import traffic
 
 
 class RunningStatistics:

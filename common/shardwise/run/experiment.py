@@ -1,19 +1,20 @@
 """Which changes leave a run the same experiment."""
 
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from shardwise.config import BACKEND_OPTIONS, RunConfig
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import Fingerprint, fingerprint
-from shardwise.run.settings import flatten, pinpoint, with_later_options
+from shardwise.utils.fingerprint import Fingerprint, fingerprint
 
 # Files may move between machines: their contents are compared instead, through the run's identity.
 _MAY_CHANGE = {
-    *("output", "micro_batch_size", "activation_checkpointing", "deepspeed_config", "pipeline_stages"),
-    *("stop_at_step", "time_limit", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    *("mixed_precision", "communication", "compression", "powersgd_rank", "powersgd_start_step"),
-    *("trial_steps", "profile_steps", "log_with", "data.path", "data.download", "data.workers"),
+    *({*BACKEND_OPTIONS} - {"clip_norm", "sorter", "sorter_workers", "sorter_unit"}),
+    *("output", "pipeline_stages", "stop_at_step", "time_limit", "trial_steps", "profile_steps", "log_with"),
+    *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("data.path", "data.download", "data.workers"),
 }
 
 
@@ -56,7 +57,7 @@ def _as_format_1(identity: dict[str, Any]) -> dict[str, Any]:
 
 def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [
-        "{} was {} and is now {}".format(*pinpoint(key, before[key], now.get(key, "absent")))
+        "{} was {} and is now {}".format(*first_difference(key, before[key], now.get(key, "absent")))
         for key in before
         if key not in _MAY_CHANGE and not _continues(key, before[key], now.get(key, "absent"))
     ]
@@ -77,3 +78,32 @@ def _last_folders(path: str) -> tuple[str, ...]:
     """Enough of a path to name a run, down to one of its checkpoints."""
     parts = tuple(part for part in Path(path).parts if part not in ("checkpoints", "model.safetensors"))
     return parts[-2:]
+
+
+_LONGEST_LIST_SHOWN = 8
+
+
+def flatten(values: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
+    """Under dotted keys. A mapping below `depth` is one setting, so that an entry which it lacks is a difference."""
+    for key, value in values.items():
+        if depth and isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.", depth - 1)
+        else:
+            yield f"{prefix}{key}", value
+
+
+def first_difference(key: str, one: Any, other: Any) -> tuple[str, Any, Any]:
+    """What to show of two values that differ. Of long lists, their lengths or the first entries that differ."""
+    if not (isinstance(one, list) and isinstance(other, list)) or max(len(one), len(other)) <= _LONGEST_LIST_SHOWN:
+        return key, one, other
+    if len(one) != len(other):
+        return f"the length of {key}", len(one), len(other)
+    index = next(index for index in range(len(one)) if one[index] != other[index])
+    return first_difference(f"{key}[{index}]", one[index], other[index])
+
+
+def with_later_options(config: dict[str, Any], options: Iterable[str]) -> dict[str, Any]:
+    """A release from before one of `options`, such as the sorter, ran as its default in `RunConfig` does."""
+    if not (later := set(options) - config.keys()):
+        return config
+    return config | {key: default for key, default in RunConfig().resolved().items() if key in later}

@@ -15,11 +15,11 @@ import psutil
 import yaml
 
 from shardwise.checkpoints import MODEL_FILE
-from shardwise.documents import parse_json, parse_yaml
+from shardwise.checkpoints.formats import FORMAT, migrate
 from shardwise.errors import ShardwiseError
-from shardwise.files import write_json, write_text
-from shardwise.formats import FORMAT, migrate
 from shardwise.run.experiment import check_same_experiment
+from shardwise.utils.documents import parse_json, parse_yaml
+from shardwise.utils.files import write_json, write_text
 
 
 def new_folder_name(recipe: str, launcher: psutil.Process) -> Path:
@@ -65,7 +65,7 @@ class RunFolder:
     def has_weights(self) -> bool:
         return self.model.exists() or any(self.checkpoints.glob("step_*"))
 
-    def claim(self, record: dict[str, Any], defaults: dict[str, Any]) -> None:
+    def acquire(self, record: dict[str, Any], defaults: dict[str, Any]) -> None:
         """Take the folder for this job, if it is free and holds nothing or the same experiment. Changes no record."""
         if self.path.exists() and not self.path.is_dir():
             raise ShardwiseError(f"--output {self.path} is a file, not a folder.")

@@ -7,15 +7,15 @@ from typing import Any
 from shardwise.backends.base import Backend
 from shardwise.checkpoints import MODEL_FILE
 from shardwise.checkpoints.model_file import find_model_damage, read_description
+from shardwise.checkpoints.progress import best_of
 from shardwise.checkpoints.store import CHECKSUMS, MANIFEST, Checkpoint, CheckpointStore, find_damage
 from shardwise.checkpoints.tensors import TensorReader
 from shardwise.checkpoints.weights import check_weights, read_weights
-from shardwise.collectives import on_main_rank
+from shardwise.distributed.collectives import on_main_rank
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import file_contents, fingerprint, remembered, stamp
 from shardwise.run.experiment import experiment_fingerprint
 from shardwise.run.folder import RunFolder
-from shardwise.run.progress import best_of
+from shardwise.utils.fingerprint import file_contents, fingerprint, remembered, stamp
 
 logger = logging.getLogger(__name__)
 

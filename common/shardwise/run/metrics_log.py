@@ -1,12 +1,13 @@
 """metrics.jsonl."""
 
 import json
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardwise.files import write_text
+from shardwise.utils.files import write_text
 
 _BYTES_AT_ONCE = 2**16
 
@@ -49,3 +50,22 @@ class RowWriter:
 def rows_up_to(path: Path, step: int, epochs_done: int) -> Iterator[dict[str, Any]]:
     """Without those that a run resumed there is about to write again."""
     return (row for row in iter_rows(path) if row["step"] <= step and ("loss" in row or row["epoch"] <= epochs_done))
+
+
+_SECONDS_BETWEEN_ROWS = 1.0
+
+
+class Timeline:
+    def __init__(self, path: Path, resumed_step: int) -> None:
+        kept = [row for row in read_rows(path) if resumed_step and row["step"] <= resumed_step]
+        kept = kept or [{"step": resumed_step, "seconds": 0.0}]
+        self._rows, self._noted_at = RowWriter(path, kept), time.monotonic()
+        self._origin = self._noted_at - kept[-1]["seconds"]
+
+    def note(self, step: int) -> None:
+        self._noted_at = time.monotonic()
+        self._rows.append({"step": step, "seconds": round(self._noted_at - self._origin, 3)})
+
+    def note_if_due(self, step: int) -> None:
+        if time.monotonic() - self._noted_at >= _SECONDS_BETWEEN_ROWS:
+            self.note(step)

@@ -4,36 +4,38 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from shardwise.backends.accelerator import Accelerator
+import torch
+
+from shardwise.accelerator.accelerator import Accelerator
 from shardwise.backends.loader import ShardedLoader
+from shardwise.checkpoints.progress import Best, Progress
 from shardwise.checkpoints.registered import Stateful
 from shardwise.checkpoints.store import CheckpointStore
 from shardwise.checkpoints.training_state import TrainingState
-from shardwise.collectives import on_main_rank
 from shardwise.config import RunConfig, default_values, inherit_options
+from shardwise.distributed.collectives import from_each_rank, on_main_rank
+from shardwise.distributed.step_sync import StepSync, StopFlags
 from shardwise.errors import ShardwiseError
-from shardwise.run import report
-from shardwise.run.agreement import Agreement, Votes
+from shardwise.run.checkpointing import Checkpointer, repair_model
 from shardwise.run.console import log_to_file
-from shardwise.run.evaluation import Measure, evaluate
 from shardwise.run.folder import RunFolder, new_folder_name
-from shardwise.run.history import History, repair_model
 from shardwise.run.initial_weights import InitialWeights, identify_initial_weights
-from shardwise.run.journal import Journal
-from shardwise.run.lifeline import Lifeline
-from shardwise.run.machines import check_same, check_shared
-from shardwise.run.pace import Pace
-from shardwise.run.profiling import Profiling
-from shardwise.run.progress import Best, Progress
+from shardwise.run.machines import Keepalive, check_same, check_shared
+from shardwise.run.reporter import Reporter
 from shardwise.run.stopping import BEFORE_ABANDONING, EXIT_INTERRUPTED, SignalWatch, Stop
+from shardwise.run.summary import describe_launch, describe_setup, format_metrics, opening_lines
+from shardwise.run.timing import Profiling, StepTimer
 from shardwise.run.trackers import require_installed
+
+Measure = Callable[[Any], Mapping[str, torch.Tensor]]
+"""Takes a micro-batch, and returns means over it by name."""
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ class Run:
         self.progress = Progress()
         self._folder = RunFolder(self.folder)
         self._registered: dict[str, Stateful] = {}
-        self._agreement = Agreement(accelerator.device)
+        self._sync = StepSync(accelerator.device)
         self._new_best: Best | None = None
         self._test_metrics: dict[str, float] = {}
         self._last_words: list[str] = []
@@ -59,20 +61,20 @@ class Run:
         return on_main_rank(lambda: new_folder_name(self._recipe, self._accelerator.launcher.outermost))
 
     def __enter__(self) -> Self:
-        self._lifeline, backend = Lifeline(), self._accelerator.backend
+        self._keepalive, backend = Keepalive(), self._accelerator.backend
         launch = {"recipe": self._recipe, "backend": backend.name, "precision": self._accelerator.mixed_precision}
         check_same("options", launch | self._config.resolved())
         check_same(f"settings for {backend.name}", backend.settings())
         inherit_options(self._config, self.inherited().get("config") or {})
         self._initial_weights = on_main_rank(lambda: identify_initial_weights(self._config.resolved()))
         # Before data and model are built, so that a clash is reported at once. A new folder waits for `start`.
-        on_main_rank(lambda: self._claim({}) if self.folder.exists() else None)
+        on_main_rank(lambda: self._acquire_folder({}) if self.folder.exists() else None)
         check_shared(self.folder)
         return self
 
-    def _claim(self, record: dict[str, Any]) -> None:
+    def _acquire_folder(self, record: dict[str, Any]) -> None:
         given = {"config": self._config.resolved(), "initial_weights": self._initial_weights}
-        self._folder.claim(given | record, default_values(self._config))
+        self._folder.acquire(given | record, default_values(self._config))
 
     def register(self, name: str, owner: Stateful) -> None:
         """Have checkpoints carry an object's `state_dict()`. Call this before `start`."""
@@ -102,7 +104,7 @@ class Run:
             raise ShardwiseError("There is no batch to train on. Prepare a training loader before run.start().")
         identity = {**identity, "steps_per_epoch": len(accelerator.loaders[0])}
         check_same("data", json.loads(json.dumps(identity)))
-        on_main_rank(lambda: self._claim({"identity": identity}))
+        on_main_rank(lambda: self._acquire_folder({"identity": identity}))
         self._read_only = bool(config.trial_steps) and on_main_rank(self._folder.has_weights)
         previous = on_main_rank(self._folder.intact_summary)
         if (
@@ -113,24 +115,24 @@ class Run:
             if not self._read_only:
                 repair_model(self._folder)
             logger.info("%s is already finished; a larger --epochs would carry it on.", self.folder)
-            logger.info(report.format_metrics(previous["metrics"]))
+            logger.info(format_metrics(previous["metrics"]))
             raise Stop("finished", 0)
         if self._read_only:
             self.folder = self._new_folder()
             logger.info("This trial leaves %s as it is, and saves nothing.", self._folder.path)
 
-        setup = report.describe_setup(accelerator)
-        for line in report.opening_lines(accelerator, setup, config.epochs, data, self.folder):
+        setup = describe_setup(accelerator)
+        for line in opening_lines(accelerator, setup, config.epochs, data, self.folder):
             logger.info(line)
         state = TrainingState(accelerator, self._registered)
-        self._history = History(self._folder, config, accelerator.backend, state)
+        self._checkpointer = Checkpointer(self._folder, config, accelerator.backend, state)
         self._clock.enter("loading")
-        self.progress = self._history.restore()
+        self.progress = self._checkpointer.restore()
         if not self._read_only:
-            self._history.repair(self.progress)
+            self._checkpointer.repair(self.progress)
         self._clock.enter("other")
-        if self._history.latest:
-            logger.info("Resuming after step %d, from %s.", self.progress.step, self._history.latest)
+        if self._checkpointer.latest:
+            logger.info("Resuming after step %d, from %s.", self.progress.step, self._checkpointer.latest)
         if (config.stop_at_step or math.inf) <= self.progress.step < config.epochs * len(accelerator.loaders[0]):
             logger.info(
                 "The run has reached --stop_at_step %d. Raise it or leave it out to go on.", config.stop_at_step
@@ -141,19 +143,19 @@ class Run:
         record = {"recipe": self._recipe, "config": resolved, **export, "identity": identity}
         on_main_rank(lambda: self._write_records(output, record))
         log_to_file(output.log)
-        self._pace = Pace(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
-        self._journal = Journal(output, accelerator, config, self.progress, setup, tracks=not self._read_only)
+        self._timer = StepTimer(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
+        self._reporter = Reporter(output, accelerator, config, self.progress, setup, tracks=not self._read_only)
         self._profiling = Profiling(config.profile_steps, self.folder, accelerator.device)
         self._signals = SignalWatch()
         BEFORE_ABANDONING[:] = [self._summarise_failure]
         self._started = True
-        self._journal.summarise("running", self._pace, {})
+        self._reporter.summarise("running", self._timer, {})
 
     def _write_records(self, output: RunFolder, record: dict[str, Any]) -> None:
-        began_with = self._folder.read_about().get("initial_weights") if self._history.latest else None
+        began_with = self._folder.read_about().get("initial_weights") if self._checkpointer.latest else None
         record = record | {"initial_weights": began_with or self._initial_weights}
         output.path.mkdir(parents=True, exist_ok=True)
-        output.write_records(record, report.describe_launch(self._accelerator))
+        output.write_records(record, describe_launch(self._accelerator))
 
     # Training
 
@@ -176,7 +178,7 @@ class Run:
         """This rank's micro-batches of what remains of the epoch."""
         loader.set_epoch(self.progress.epochs_done, self.progress.batches_done)
         self._accelerator.backend.model.train()
-        self._pace.start_step()
+        self._timer.start_step()
         self._clock.enter("data")
         for batch in loader:
             micro_batch, lr = self._accelerator.micro_batch, self._accelerator.backend.optimizer.param_groups[0]["lr"]
@@ -186,7 +188,7 @@ class Run:
                 yield batch
             finally:
                 self._in_batches = False
-            if micro_batch and micro_batch.closes_batch:
+            if micro_batch and micro_batch.is_last:
                 self._clock.enter("other")
                 self._close_step(float(lr), micro_batch.batch_samples, len(loader))
             self._clock.enter("data")
@@ -196,10 +198,10 @@ class Run:
         progress, config = self.progress, self._config
         progress.step += 1
         progress.batches_done += 1
-        self._pace.end_step(samples)
+        self._timer.end_step(samples)
         self._profiling.end_step()
         record = partial(self._record_step, progress.step, progress.epochs_done + 1, lr)
-        agreed = self._agreement.exchange(self._votes(), self._accelerator.loss_share, record)
+        agreed = self._sync.exchange(self._flags(), self._accelerator.loss_share, record)
         self._stop_if_asked(agreed)
         if config.trial_steps and progress.step >= config.trial_steps:
             raise Stop("stopped", 0)
@@ -213,7 +215,7 @@ class Run:
     def _record_step(self, step: int, epoch: int, lr: float, loss: float) -> None:
         if not math.isfinite(loss):
             raise self._diverged(step, f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}")
-        self._journal.step(step, epoch, loss, lr)
+        self._reporter.step(step, epoch, loss, lr)
 
     def _close_epoch(self) -> None:
         progress = self.progress
@@ -231,21 +233,21 @@ class Run:
         Where the data set has `targets_per_sample`, the means and the count are over targets.
         """
         self._clock.enter("evaluation")
-        self._pace.start_step()
-        means = evaluate(self._accelerator, loader, measure, self._close_evaluation_step)
+        self._timer.start_step()
+        means = _evaluate(self._accelerator, loader, measure, self._close_evaluation_step)
         self._clock.enter("other")
         return means
 
     def _close_evaluation_step(self) -> None:
         if not self._in_batches:  # inside a training step, there is no consistent state to save
-            self._pace.end_step()
-            self._stop_if_asked(self._agreement.exchange(self._votes()))
+            self._timer.end_step()
+            self._stop_if_asked(self._sync.exchange(self._flags()))
 
     def validate(self, metrics: Mapping[str, float], score: str, higher_is_better: bool = False) -> None:
         """Log the epoch's validation metrics. The one named by `score` picks the best epoch."""
         if self._in_batches or not self._in_epoch:
             raise ShardwiseError("Call run.validate inside run.epochs(), after the epoch's batches.")
-        self._agreement.settle()
+        self._sync.settle()
         progress = self.progress
         # Rank 0's numbers decide, so that no rank can come to another conclusion.
         logged = on_main_rank(lambda: {f"val/{key}": value for key, value in metrics.items()})
@@ -255,7 +257,7 @@ class Run:
         is_best = progress.best is None or progress.best.score is None or value < progress.best.score
         if is_best:
             self._new_best = Best(progress.step, progress.epochs_done + 1, value, logged)
-        self._journal.validation(progress.step, progress.epochs_done + 1, logged, is_best)
+        self._reporter.validation(progress.step, progress.epochs_done + 1, logged, is_best)
 
     def end_training(self, reason: str) -> None:
         """Make this epoch the last. Unlike `break`, it holds for a run that is resumed before it has finished."""
@@ -268,21 +270,23 @@ class Run:
             self._close_epoch()
         if self._read_only:  # its best epoch was not saved
             raise Stop("stopped", 0)
-        self._history.load_best()
+        self._checkpointer.load_best()
 
     def report_test(self, metrics: Mapping[str, float], show: bool = True) -> None:
         """Put test metrics in summary.json, over any earlier ones of the same name, and show them as the run ends."""
         logged = {f"test/{key}": value for key, value in metrics.items()}
         self._test_metrics |= logged
         if show:
-            self._last_words.append(report.format_metrics(logged))
+            self._last_words.append(format_metrics(logged))
 
     # Saving and stopping
 
-    def _votes(self) -> Votes:
-        return Votes(self._signals.received, self._pace.out_of_time, self._pace.checkpoint_due, self._pace.slow_step)
+    def _flags(self) -> StopFlags:
+        return StopFlags(
+            self._signals.received, self._timer.out_of_time, self._timer.checkpoint_due, self._timer.slow_step
+        )
 
-    def _stop_if_asked(self, agreed: Votes) -> None:
+    def _stop_if_asked(self, agreed: StopFlags) -> None:
         if agreed.signal or agreed.out_of_time:
             self._stop("interrupted", EXIT_INTERRUPTED, "Interrupted" if agreed.signal else "The time limit is near")
 
@@ -293,25 +297,29 @@ class Run:
         raise Stop(status, code)
 
     def _save(self) -> None:
-        self._agreement.settle_for_save()  # a step is saved only when its loss is known to be finite
-        if self._read_only or self._history.has(self.progress):
+        self._sync.settle_for_save()  # a step is saved only when its loss is known to be finite
+        if self._read_only or self._checkpointer.has(self.progress):
             return
         self._clock.enter("checkpoint")
-        with self._pace.saving():
-            self._journal.flush()
+        with self._timer.saving():
+            self._reporter.flush()
             try:
-                self._history.save(self.progress)
+                self._checkpointer.save(self.progress)
             except FloatingPointError as error:
                 raise self._diverged(self.progress.step, str(error)) from error
         self._clock.enter("other")
 
     def _diverged(self, step: int, cause: str) -> ShardwiseError:
-        kept = f"The last good checkpoint is {self._history.latest}." if self._history.latest else "Nothing was saved."
+        kept = (
+            f"The last good checkpoint is {self._checkpointer.latest}."
+            if self._checkpointer.latest
+            else "Nothing was saved."
+        )
         return ShardwiseError(f"Training diverged at step {step}: {cause}. {kept}")
 
     def _summarise_failure(self) -> None:
         with suppress(OSError):  # a full disk must not hide the first error
-            self._journal.summarise("failed", self._pace, {})
+            self._reporter.summarise("failed", self._timer, {})
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
@@ -320,18 +328,42 @@ class Run:
             if error is None or isinstance(error, Stop):
                 if error is None and self._in_epoch:
                     self._close_epoch()
-                self._agreement.settle()
+                self._sync.settle()
                 self._profiling.close()
-                self._journal.summarise(error.status if error else "finished", self._pace, self._test_metrics)
+                self._reporter.summarise(error.status if error else "finished", self._timer, self._test_metrics)
                 for line in self._last_words:
                     logger.info(line)
                 return
             self._summarise_failure()
             if isinstance(error, FloatingPointError):
-                self._agreement.settle()
+                self._sync.settle()
                 raise self._diverged(self.progress.step + 1, str(error)) from error
         finally:
             if error is None or isinstance(error, Stop):
-                self._lifeline.release()
+                self._keepalive.release()
             BEFORE_ABANDONING.clear()
             self._folder.release()
+
+
+@torch.no_grad()
+def _evaluate(
+    accelerator: Accelerator, loader: ShardedLoader, measure: Measure, after_micro_batch: Callable[[], None]
+) -> dict[str, float]:
+    """All ranks call this, and get the same means and the count, as `samples`."""
+    model = accelerator.backend.model
+    was_training = model.training
+    model.eval()
+    loader.set_epoch(0)
+    sums: dict[str, torch.Tensor] = {}
+    samples = 0
+    for batch in loader:
+        micro_batch, means = accelerator.micro_batch, measure(batch)
+        assert micro_batch
+        samples += micro_batch.weight
+        for key, mean in means.items():
+            sums[key] = sums.get(key, 0) + mean.double() * micro_batch.weight
+        after_micro_batch()
+    parts = from_each_rank((samples, {key: total.item() for key, total in sums.items()}))
+    samples = sum(count for count, _ in parts)
+    model.train(was_training)
+    return {key: sum(part[key] for _, part in parts) / samples for key in sums} | {"samples": samples}

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from shardwise.backends.launcher import Launcher, has_ended
-from shardwise.cores import local_ranks
+from shardwise.launch.launcher import Launcher, has_ended
+from shardwise.utils.host import local_ranks
 
 EXIT_INTERRUPTED = os.EX_TEMPFAIL
 """75: the run saved a checkpoint and is not finished. The same command carries on."""

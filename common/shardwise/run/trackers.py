@@ -13,8 +13,8 @@ from typing import Any
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
 
 from shardwise.errors import ShardwiseError
-from shardwise.files import write_json
-from shardwise.run.settings import flatten
+from shardwise.run.experiment import flatten
+from shardwise.utils.files import write_json
 
 logger = logging.getLogger(__name__)
 

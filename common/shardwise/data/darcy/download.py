@@ -6,11 +6,11 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from shardwise.cache import cache_folder, cached
 from shardwise.data.darcy.files import file_name, read_files
 from shardwise.data.darcy.source import DEFAULT_RESOLUTION, Source
 from shardwise.errors import ShardwiseError
 from shardwise.options.darcy import DarcyConfig
+from shardwise.utils.cache import cache_folder, cached
 
 logger = logging.getLogger(__name__)
 

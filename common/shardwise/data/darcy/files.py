@@ -12,8 +12,8 @@ from torch import Tensor
 from shardwise.data.darcy.source import Samples, Source
 from shardwise.data.listing import children, report_unused
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import fingerprint
 from shardwise.options.darcy import DarcyConfig
+from shardwise.utils.fingerprint import fingerprint
 
 
 def file_name(split: str, resolution: int | str) -> str:

@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from shardwise.cache import cache_folder, cached
 from shardwise.data.darcy.source import DEFAULT_RESOLUTION, Samples, Source
 from shardwise.errors import ShardwiseError
 from shardwise.options.darcy import DarcyConfig
+from shardwise.utils.cache import cache_folder, cached
 
 logger = logging.getLogger(__name__)
 

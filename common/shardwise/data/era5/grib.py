@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from shardwise.data.era5.sources import Source
-from shardwise.fingerprint import remembered
+from shardwise.utils.fingerprint import remembered
 
 _FIELD_KEYS = ("cfVarName", "paramId", "typeOfLevel", "level", "number", "validityDate", "validityTime")
 

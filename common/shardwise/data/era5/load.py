@@ -22,7 +22,7 @@ from shardwise.data.era5.series import Series, Static, join, shared_times
 from shardwise.data.era5.sources import as_url, find_sources
 from shardwise.data.listing import report_unused
 from shardwise.errors import ShardwiseError
-from shardwise.times import format_time
+from shardwise.utils.times import format_time
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwise.data.era5.series import Series, probes
 from shardwise.errors import ShardwiseError
-from shardwise.times import format_time
+from shardwise.utils.times import format_time
 
 
 def find_padding(variables: Sequence[Series], label: str) -> tuple[np.ndarray, np.ndarray]:

@@ -9,11 +9,11 @@ from typing import Literal, Protocol
 import numpy as np
 import xxhash
 
-from shardwise.cache import cache_folder
 from shardwise.data.era5.names import RADIATION
 from shardwise.data.era5.sources import Source
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import fingerprint, remembered
+from shardwise.utils.cache import cache_folder
+from shardwise.utils.fingerprint import fingerprint, remembered
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.cache import cache_folder, cached
 from shardwise.data.era5 import names
 from shardwise.data.era5.layout import GENERATED
 from shardwise.errors import ShardwiseError
+from shardwise.utils.cache import cache_folder, cached
 
 logger = logging.getLogger(__name__)
 

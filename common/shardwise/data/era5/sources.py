@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shardwise.cache import cached
 from shardwise.data.listing import CLUTTER, children, report_unused
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import stamp
+from shardwise.utils.cache import cached
+from shardwise.utils.fingerprint import stamp
 
 Format = Literal["netcdf", "grib", "zarr"]
 

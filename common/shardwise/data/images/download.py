@@ -4,9 +4,9 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from shardwise.cache import cache_folder, cached
 from shardwise.data.hub import downloading
 from shardwise.data.images.stock import Stock
+from shardwise.utils.cache import cache_folder, cached
 
 logger = logging.getLogger(__name__)
 

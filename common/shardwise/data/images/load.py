@@ -5,7 +5,6 @@ from typing import Literal
 
 from torch.utils.data import TensorDataset
 
-from shardwise.cores import local_ranks, usable_cores
 from shardwise.data.idle_options import report_idle
 from shardwise.data.images.download import download
 from shardwise.data.images.format import ImageFormat
@@ -16,8 +15,9 @@ from shardwise.data.images.sets import Streamed
 from shardwise.data.images.stock import STOCKS
 from shardwise.data.images.store import prepare
 from shardwise.data.splits import SPLITS
-from shardwise.fingerprint import Fingerprint, fingerprint
 from shardwise.options.images import ImageConfig
+from shardwise.utils.fingerprint import Fingerprint, fingerprint
+from shardwise.utils.host import local_ranks, usable_cores
 
 MOST_DEFAULT_WORKERS = 8
 

@@ -13,7 +13,6 @@ from typing import Any, cast
 import numpy as np
 from tqdm import tqdm
 
-from shardwise.cache import cache_folder, cached
 from shardwise.data.images.format import ImageFormat
 from shardwise.data.images.pixels import Encoded, decode, dimensions, fit_arrays, kept_side
 from shardwise.data.images.scale import USUAL_WHITES, Whites, training_whites
@@ -22,7 +21,8 @@ from shardwise.data.images.source import Contents, Files, Part, Source
 from shardwise.data.listing import report_unused
 from shardwise.data.splits import SPLITS
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import Fingerprint, file_contents, fingerprint, remembered, stamp
+from shardwise.utils.cache import cache_folder, cached
+from shardwise.utils.fingerprint import Fingerprint, file_contents, fingerprint, remembered, stamp
 
 logger = logging.getLogger(__name__)
 

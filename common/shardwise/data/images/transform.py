@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 from shardwise.data.images.augmentation import Augmentation
 from shardwise.data.images.format import ImageFormat
 from shardwise.errors import ShardwiseError
-from shardwise.seeding import derive_seed
+from shardwise.utils.seeding import derive_seed
 
 
 class Transform:

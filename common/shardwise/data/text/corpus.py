@@ -12,7 +12,7 @@ import numpy as np
 from shardwise.data.splits import SPLITS, Split
 from shardwise.data.text.words import END_OF_LINE, UNKNOWN, look_up, read_words
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import fingerprint
+from shardwise.utils.fingerprint import fingerprint
 
 MAX_WORDS = 1_000_000  # they go into the header of model.safetensors, which cannot be read beyond 100 MB
 

@@ -3,10 +3,10 @@
 import logging
 from pathlib import Path
 
-from shardwise.cache import cache_folder, cached
 from shardwise.data.hub import downloading
 from shardwise.data.splits import SPLITS
 from shardwise.data.text.words import join_rows
+from shardwise.utils.cache import cache_folder, cached
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from shardwise.cache import cache_folder, cached
 from shardwise.data.listing import unreadable
 from shardwise.data.splits import SPLITS, Split
 from shardwise.data.text.corpus import Corpus
 from shardwise.data.text.folder import find_files
 from shardwise.data.text.words import is_parquet
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import file_contents, fingerprint, remembered, stamp
+from shardwise.utils.cache import cache_folder, cached
+from shardwise.utils.fingerprint import file_contents, fingerprint, remembered, stamp
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from shardwise.data.era5 import Record, units
 from shardwise.data.weather.forcings import RADIATION, compute_forcing
 from shardwise.data.weather.task import WeatherTask
 from shardwise.errors import ShardwiseError
-from shardwise.times import format_time
+from shardwise.utils.times import format_time
 
 
 class Encoder:

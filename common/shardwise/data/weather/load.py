@@ -15,9 +15,9 @@ from shardwise.data.weather.samples import Samples, latest_inputs, split_times
 from shardwise.data.weather.statistics import training_statistics
 from shardwise.data.weather.task import WeatherTask
 from shardwise.errors import ShardwiseError
-from shardwise.fingerprint import Fingerprint
 from shardwise.options.weather import WeatherConfig
-from shardwise.times import format_time
+from shardwise.utils.fingerprint import Fingerprint
+from shardwise.utils.times import format_time
 
 
 class WeatherData:

@@ -7,7 +7,7 @@ from torch.utils.data import Dataset
 from shardwise.data.weather.encoder import Encoder
 from shardwise.errors import ShardwiseError
 from shardwise.options.weather import WeatherConfig
-from shardwise.times import format_time, parse_time
+from shardwise.utils.times import format_time, parse_time
 
 
 class Samples(Dataset[tuple[Tensor, Tensor, Tensor]]):

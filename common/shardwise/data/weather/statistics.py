@@ -7,7 +7,7 @@ import numpy as np
 from shardwise.data.era5 import Record
 from shardwise.data.weather.forcings import PROGRESS, RADIATION, compute_forcing
 from shardwise.data.weather.task import Statistic
-from shardwise.fingerprint import remembered
+from shardwise.utils.fingerprint import remembered
 
 
 def training_statistics(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:

@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 from scipy.spatial import KDTree
 
-from shardwise.cache import cached
 from shardwise.errors import ShardwiseError
 from shardwise.models.graphcast.icosahedron import multi_mesh, sides
 from shardwise.options.graphcast import GraphCastConfig
+from shardwise.utils.cache import cached
 
 NODE_FEATURES, EDGE_FEATURES = 3, 4
 _CACHE_VERSION = 1

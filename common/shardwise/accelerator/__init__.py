@@ -1,0 +1,1 @@
+"""What a script calls: the `Accelerator`, its loaders, and the training step."""

@@ -1,0 +1,76 @@
+"""A model's blocks: the units that are sharded, recomputed and compiled."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.errors import ShardwiseError
+from shardwise.launch.launcher import Launcher
+
+_DYNAMO_SETTINGS = {
+    "backend": "dynamo_backend",
+    "mode": "dynamo_mode",
+    "fullgraph": "dynamo_use_fullgraph",
+    "dynamic": "dynamo_use_dynamic",
+}
+
+
+def compile_options(launcher: Launcher, plugin: TorchDynamoPlugin | None, backend: str | None) -> dict[str, Any] | None:
+    """Arguments for torch.compile, if it is asked for. Under DeepSpeed, `accelerate launch` does not pass them on."""
+    stated = {key: found[0] for key, name in _DYNAMO_SETTINGS.items() if (found := launcher.stated(name))}
+    plugin = plugin or TorchDynamoPlugin(**stated | {"backend": backend or stated.get("backend") or None})
+    if plugin.backend == DynamoBackend.NO:
+        return None
+    return {key: value for key, value in plugin.to_kwargs().items() if key != "use_regional_compilation"}
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The modules whose class the model names in `_no_split_modules`, as Transformers' models do."""
+    names = getattr(model, "_no_split_modules", None) or ()
+    return [module for module in model.modules() if type(module).__name__ in names]
+
+
+# Both replace `forward` rather than wrap the module, which keeps parameter names and the backends' hooks as they are.
+
+
+def compile_blocks(model: nn.Module, options: dict[str, Any]) -> None:
+    for block in find_blocks(model) or [model]:
+        block.forward = torch.compile(block.forward, **options)
+
+
+def recompute_blocks(model: nn.Module) -> None:
+    blocks = find_blocks(model)
+    if not blocks:
+        raise ShardwiseError(
+            f"Activation checkpointing works per block, and {type(model).__name__} names none. "
+            "List their class names in its _no_split_modules attribute."
+        )
+    for block in blocks:
+        norms = [module for module in block.modules() if isinstance(module, _NormBase) and module.track_running_stats]
+        options = {"context_fn": partial(_pass_contexts, norms)} if norms else {}
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def _pass_contexts(norms: list[_NormBase]) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """For the first pass, and for the recomputation."""
+    return nullcontext(), _scratch_statistics(norms)
+
+
+@contextmanager
+def _scratch_statistics(norms: list[_NormBase]) -> Iterator[None]:
+    """Running statistics must not count a batch twice. Both passes have to run the same code, so it updates copies."""
+    buffers = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers(recurse=False)]
+    for norm, name, buffer in buffers:
+        norm._buffers[name] = buffer.clone()
+    try:
+        yield
+    finally:  # torch ends a recomputation early, with an exception
+        for norm, name, buffer in buffers:
+            norm._buffers[name] = buffer

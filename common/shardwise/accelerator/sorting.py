@@ -1,0 +1,94 @@
+"""Puts a sorter of `shardwise.ordering` under a prepared loader, so that a script's loop stays as it is."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import ceil
+from typing import Any
+
+from torch import nn
+
+from shardwise.config import BackendOptions
+from shardwise.distributed.batching import BatchPlan, MicroBatch, UnitPart
+from shardwise.errors import ShardwiseError
+from shardwise.ordering import DRR, CDGraB
+from shardwise.ordering.drr import Step
+from shardwise.utils.clock import PhaseClock
+
+_SORTERS = {"D-RR": DRR, "CD-GraB": CDGraB}
+
+logger = logging.getLogger(__name__)
+
+
+class Sorting:
+    """Runs a sorter for the training loader. D-RR only orders the batches; CD-GraB also averages the gradients."""
+
+    def __init__(self, options: BackendOptions, clock: PhaseClock) -> None:
+        if options.sorter not in _SORTERS:
+            raise ShardwiseError(f"The sorter is {' or '.join(_SORTERS)}, not {options.sorter!r}.")
+        self.name, self.workers, self.unit, self.clock = (
+            options.sorter,
+            options.sorter_workers,
+            options.sorter_unit,
+            clock,
+        )
+
+    @property
+    def takes_gradients(self) -> bool:
+        return self.name == "CD-GraB"
+
+    def assign(
+        self, samples: Sequence[int], plan: BatchPlan, seed: int, weight: Callable[[Sequence[int]], int]
+    ) -> BatchPlan:
+        """Give the workers their samples, and return the plan that the batches will follow."""
+        self.sorter = _SORTERS[self.name](
+            samples, plan.batch_size, workers=self.workers, unit=self.unit, seed=seed, weight=weight, clock=self.clock
+        )
+        if not self.takes_gradients:
+            return plan
+        if self.workers < plan.processes:
+            logger.warning("%d rank(s) will idle: raise --sorter_workers.", plan.processes - self.workers)
+        # Unless asked to, never cut a unit: BatchNorm would then depend on the number of ranks.
+        unit = self.sorter.units.largest
+        return replace(plan, micro_batch_limit=min(plan.micro_batch_limit, unit) if plan.limit_was_given else unit)
+
+    def accumulation(self, plan: BatchPlan) -> int:
+        """The micro-batches of a rank's share or, where each unit has passes of its own, of a unit."""
+        return ceil(self.sorter.units.largest / plan.micro_batch_limit) if self.takes_gradients else plan.accumulation
+
+    def attach(self, model: nn.Module) -> None:
+        if self.takes_gradients:
+            self.sorter.attach(model)
+
+    def batches(self, epoch: int, first: int, plan: BatchPlan, replica: int) -> list[list[MicroBatch]]:
+        steps = (self.sorter.plan(epoch, number) for number in range(first, self.sorter.units.steps))
+        if self.takes_gradients:
+            return [list(self._unit_by_unit(step, plan)) for step in steps]
+        return [list(plan.cut(step.batch, replica, self.sorter.weight)) for step in steps]
+
+    def _unit_by_unit(self, step: Step, plan: BatchPlan) -> Iterator[MicroBatch]:
+        """No micro-batch holds samples of two units. A unit over the limit is cut as a batch on one process is."""
+        batch, turns, alone = step.batch, step.turns, replace(plan, processes=1)
+        total = self.sorter.weight(batch)
+        for turn, unit in enumerate(turns):
+            for piece in alone.cut(unit or batch[:1], 0, self.sorter.weight):
+                yield MicroBatch(
+                    piece.indices,
+                    samples=piece.samples if unit else 0,
+                    batch_samples=len(batch),
+                    is_last=piece.is_last and turn == len(turns) - 1,
+                    weight=piece.weight if unit else 0,
+                    batch_weight=total,
+                    unit=UnitPart(step, turn, piece.share, piece.is_last),
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.sorter.local_state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.sorter.load_state_dict(state)
+
+    def __str__(self) -> str:
+        size = self.sorter.units.largest
+        units = "single examples" if self.unit == "example" else f"units of {size} sample(s)"
+        return f"{self.name}, {self.workers} worker(s), {units}"

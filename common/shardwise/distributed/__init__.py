@@ -1,0 +1,1 @@
+"""Communication between ranks, and how a batch is shared among them."""

@@ -1,0 +1,126 @@
+"""How a global batch is cut into micro-batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import ceil
+
+from shardwise.launch.settings import ACCUMULATION, BATCH, MICRO_BATCH, MICRO_BATCH_FLAG, AgreedSettings, contradiction
+from shardwise.ordering.drr import Step
+
+
+@dataclass(frozen=True)
+class UnitPart:
+    """Where a micro-batch stands among the units whose gradients a sorter takes."""
+
+    step: Step
+    turn: int
+    share: float
+    closes_unit: bool
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    indices: Sequence[int]
+    """Never empty: a rank with no share runs a dummy batch, because every rank must join every collective."""
+    samples: int
+    """How many of the indices count: all, or none for a dummy batch."""
+    batch_samples: int
+    is_last: bool
+    weight: int
+    """The terms of its mean loss: its samples or, where samples differ in length, their targets."""
+    batch_weight: int
+    unit: UnitPart | None = None
+
+    @property
+    def share(self) -> float:
+        return self.weight / max(1, self.batch_weight)
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    batch_size: int
+    processes: int
+    micro_batch_limit: int
+    limit_was_given: bool = field(default=False, compare=False)
+
+    @classmethod
+    def agreed(cls, batch_size: int, processes: int, settings: AgreedSettings, stages: int = 1) -> "BatchPlan":
+        """The plan that fits everything stated about the batch. `processes` share it: ranks, or pipeline replicas."""
+        settings.add(BATCH, batch_size, "--batch_size")
+        limit, accumulation = settings.value(MICRO_BATCH), settings.value(ACCUMULATION)
+        # Stages idle while a pipeline fills and drains; with four micro-batches each, for under a fifth of the time.
+        rounds = accumulation or (4 * stages if stages > 1 else 1)
+        plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * rounds)), bool(limit or accumulation))
+        if accumulation not in (None, plan.accumulation):
+            micro = f" with {limit} from {settings.source(MICRO_BATCH)}" if limit else ""
+            raise contradiction(
+                ACCUMULATION,
+                f"{settings.source(ACCUMULATION)} gives {accumulation}",
+                f"--batch_size {batch_size} on {processes} rank(s){micro} takes {plan.accumulation}",
+            )
+        # The flag is a limit. DeepSpeed's setting is a factor of the batch, so a larger one states another batch.
+        if limit and limit > ceil(batch_size / processes) and settings.source(MICRO_BATCH) != MICRO_BATCH_FLAG:
+            stated = f"{settings.source(MICRO_BATCH)} gives {limit} to each of {processes} rank(s)"
+            raise contradiction(BATCH, f"--batch_size gives {batch_size}", stated)
+        return plan
+
+    @property
+    def accumulation(self) -> int:
+        return self._rounds(self.batch_size)
+
+    @property
+    def micro_batch_size(self) -> int:
+        return ceil(self.batch_size / (self.processes * self.accumulation))
+
+    def cut(self, batch: Sequence[int], rank: int, weigh: Callable[[Sequence[int]], int] = len) -> Iterator[MicroBatch]:
+        """One rank's micro-batches. All ranks get the same number, and their sizes differ by one at most."""
+        rounds, total = self._rounds(len(batch)), weigh(batch)
+        size, larger = divmod(len(batch), rounds * self.processes)
+        for part in range(rank, rounds * self.processes, self.processes):
+            start = part * size + min(part, larger)
+            indices = batch[start : start + size + (part < larger)]
+            is_last = part // self.processes == rounds - 1
+            yield MicroBatch(indices or batch[:1], len(indices), len(batch), is_last, weigh(indices), total)
+
+    def _rounds(self, samples: int) -> int:
+        return ceil(samples / (self.processes * self.micro_batch_limit))
+
+    def __str__(self) -> str:
+        exact = self.micro_batch_size * self.processes * self.accumulation == self.batch_size
+        return (
+            f"{self.batch_size} = {self.processes} replica(s) x {self.accumulation} micro-batch(es) "
+            f"x {'' if exact else 'up to '}{self.micro_batch_size} sample(s)"
+        )
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Replicas share out each batch, and a replica's stages share out the model. Only a pipeline has several stages."""
+
+    rank: int = 0
+    ranks: int = 1
+    stages: int = 1
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // self.stages
+
+    # The order of DeepSpeed's topology: a stage's replicas are neighbours, since they exchange the most.
+    @property
+    def replica(self) -> int:
+        return self.rank % self.replicas
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.replicas
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def rank_of_stage(self, stage: int) -> int:
+        return stage * self.replicas + self.replica

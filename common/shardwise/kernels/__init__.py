@@ -1,0 +1,1 @@
+"""Hand-tuned operations, each beside its plain form."""

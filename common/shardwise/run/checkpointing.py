@@ -1,0 +1,120 @@
+"""A run's saved past: resuming from it, adding to it, and keeping the best model."""
+
+import logging
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+
+from shardwise.backends.base import Backend
+from shardwise.checkpoints.model_file import export_model, find_model_damage, read_description, same_weights
+from shardwise.checkpoints.progress import Best, Progress, best_of
+from shardwise.checkpoints.store import Checkpoint, CheckpointStore, find_damage
+from shardwise.checkpoints.tensors import TensorReader
+from shardwise.checkpoints.training_state import TrainingState
+from shardwise.checkpoints.weights import read_weights
+from shardwise.config import RunConfig
+from shardwise.distributed.collectives import on_main_rank
+from shardwise.errors import ShardwiseError
+from shardwise.run.folder import RunFolder
+from shardwise.run.initial_weights import InitialWeights
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    """All ranks call every method."""
+
+    def __init__(self, folder: RunFolder, config: RunConfig, backend: Backend, state: TrainingState) -> None:
+        self._folder, self._config, self._backend, self._state = folder, config, backend, state
+        self._store = CheckpointStore(folder.checkpoints)
+        self.latest: Path | None = None
+
+    def restore(self) -> Progress:
+        """Load the newest whole checkpoint or, in a new run, the weights to start from. It changes no file."""
+        checkpoint = self._store.newest_whole()
+        if checkpoint is None:
+            if self._folder.model.exists():
+                raise ShardwiseError(
+                    f"{self._folder.path} holds a trained model but no checkpoint to resume from. "
+                    "Give another --output; --init_from starts it from these weights."
+                )
+            if self._config.init_from:
+                InitialWeights(self._config.init_from).load(self._backend)
+            self._state.random.reseed(step=0)
+            return Progress()
+
+        progress = Progress.from_dict(checkpoint.manifest["progress"])
+        self._state.random.reseed(progress.step)
+        self._state.restore(checkpoint, run_was_extended=self._config.epochs != checkpoint.manifest["epochs"])
+        self.latest = checkpoint.path
+        return progress
+
+    def repair(self, progress: Progress) -> None:
+        """Make the folder fit the checkpoint that was restored."""
+        if latest := self.latest:
+            on_main_rank(lambda: self._store.set_aside_after(latest))
+        if progress.best:
+            repair_model(self._folder, progress.best)
+
+    def has(self, progress: Progress) -> bool:
+        return self.latest is not None and self.latest.name == progress.checkpoint
+
+    def save(self, progress: Progress) -> None:
+        header = {"epochs": self._config.epochs, "progress": asdict(progress)}
+        self._store.save(progress.checkpoint, lambda writer: header | self._state.write(writer), self._folder.record)
+        self.latest = self._store.folder / progress.checkpoint
+        if (best := progress.best) and best.checkpoint == progress.checkpoint:
+            on_main_rank(lambda: _export(self._folder, best))
+        on_main_rank(lambda: self._store.prune(self._config.keep_checkpoints, _best_checkpoint))
+
+    def load_best(self) -> None:
+        read_weights(self._backend, TensorReader.of_model_file(self._folder.model))
+
+
+def repair_model(folder: RunFolder, best: Best | None = None) -> None:
+    """Export the model file again if it is missing or damaged, or is not that of `best`. All ranks call this."""
+
+    def examine() -> tuple[str | None, int | None, int | None]:
+        damage = find_model_damage(folder.model)
+        about = {} if damage else read_description(folder.model)
+        return damage or (None if about else "has no description"), about.get("step"), about.get("format")
+
+    damage, step, version = on_main_rank(examine)
+    # A job ended between saving and exporting, or its model came from a checkpoint that has since been damaged.
+    is_stale = best is not None and step != best.step
+    if not (damage or is_stale or version == 1):
+        return
+    try:
+        best = best or best_of(CheckpointStore(folder.checkpoints).newest_whole())
+        lost = find_damage(folder.checkpoints / best.checkpoint) if best else "the run has none"
+    except ShardwiseError as error:
+        lost = str(error).rstrip(".")
+    if lost and (damage or is_stale):
+        fault = damage or "is not of the best epoch"
+        raise ShardwiseError(f"{folder.model} {fault}, and the best epoch's checkpoint cannot replace it: {lost}.")
+    if best and not lost:
+        on_main_rank(lambda: _replace_if_wrong(folder, best, damage, step))
+
+
+def _replace_if_wrong(folder: RunFolder, best: Best, damage: str | None, step: int | None) -> None:
+    if not damage and step == best.step:  # format 1 has no checksum
+        if same_weights(folder.model, Checkpoint.open(folder.checkpoints / best.checkpoint)):
+            return
+        damage = "differs from its checkpoint"
+    if damage:
+        logger.warning("%s %s. It is exported again from %s.", folder.model, damage, best.checkpoint)
+    if damage and folder.model.exists():  # kept, since it may have been edited on purpose
+        names = (folder.model.with_name(f"damaged_{number}_{folder.model.name}") for number in count(1))
+        folder.model.rename(next(name for name in names if not name.exists()))
+    _export(folder, best)
+
+
+def _export(folder: RunFolder, best: Best) -> None:
+    about = {key: value for key, value in folder.read_about().items() if key not in ("identity", "initial_weights")}
+    description = about | {"step": best.step, "epoch": best.epoch, "metrics": best.metrics}
+    export_model(Checkpoint.open(folder.checkpoints / best.checkpoint), folder.model, description)
+
+
+def _best_checkpoint(checkpoint: Checkpoint) -> str | None:
+    best = best_of(checkpoint)
+    return best.checkpoint if best else None

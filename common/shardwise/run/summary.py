@@ -1,0 +1,103 @@
+"""What a run says of itself: its opening lines, launch.yaml and summary.json."""
+
+import platform
+import resource
+import subprocess
+import sys
+from importlib.metadata import version
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from shardwise.accelerator.accelerator import Accelerator
+
+_LIBRARIES = ("shardwise", "torch", "accelerate", "deepspeed", "neuraloperator", "numpy")
+
+
+def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
+    """What the run really got, read from the prepared objects and not from the config."""
+    device, backend, plan = accelerator.device, accelerator.backend, accelerator.loaders[0].plan
+    return {
+        "backend": backend.name,
+        "processes": accelerator.num_processes,
+        "pipeline_stages": backend.placement.stages,
+        "device": "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),
+        "communication": str(dist.get_backend()) if dist.is_initialized() else None,
+        "threads": torch.get_num_threads(),
+        "precision": "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision,
+        "activation_checkpointing": accelerator.recomputes,
+        "compiled": accelerator.compiles,
+        "micro_batch_size": plan.micro_batch_size,
+        "accumulation": accelerator.sorting.accumulation(plan) if accelerator.sorting else plan.accumulation,
+        "batchnorm": any(isinstance(module, _BatchNorm) for module in backend.module.modules()),
+        "parameters": sum(map(prod, backend.shapes.values())),
+        "local_parameters": backend.local_parameters(),
+    }
+
+
+def opening_lines(accelerator: Accelerator, setup: dict[str, Any], epochs: int, data: str, output: Path) -> list[str]:
+    loader = accelerator.loaders[0]
+    extras = [name.replace("_", " ") for name in ("activation_checkpointing", "compiled") if setup[name]]
+    stages = f" of {setup['pipeline_stages']} stage(s)" if accelerator.backend.is_pipeline else ""
+    fields = {
+        "backend": f"{setup['backend']}{stages}, {setup['processes']} rank(s) on {setup['device']}, "
+        f"{setup['threads']} thread(s) each",
+        "precision": ", ".join([setup["precision"], *extras]),
+        "batch": f"{loader.plan}; {epochs} epoch(s) of {len(loader)} step(s)",
+        "sorter": accelerator.sorting,
+        "parameters": f"{setup['parameters']:,} in all, {setup['local_parameters']:,} on rank 0",
+        "data": data,
+        "output": output,
+    }
+    return [f"{name:<11}{value!s}" for name, value in fields.items() if value]
+
+
+def describe_launch(accelerator: Accelerator) -> dict[str, Any]:
+    launcher = accelerator.launcher
+    return {
+        "launcher": launcher.name,
+        "launcher_config_file": launcher.config_file and str(launcher.config_file),
+        "launcher_config": launcher.file_settings,
+        "launcher_flags": launcher.flags,
+        "deepspeed_config": accelerator.backend.settings(),
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        "git_commit": _git_commit(Path(sys.argv[0]).resolve().parent),
+    }
+
+
+def measure_rank(accelerator: Accelerator) -> dict[str, Any]:
+    seconds = {phase: round(spent, 4) for phase, spent in accelerator.clock.seconds.items()}
+    return {"peak_memory_bytes": peak_memory_bytes(accelerator.device), "seconds": seconds}
+
+
+def cost_line(summary: dict[str, Any]) -> str:
+    phases = ", ".join(f"{phase.replace('_', ' and ')} {spent:.1f} s" for phase, spent in summary["seconds"].items())
+    memory = " / ".join(f"{rank['peak_memory_bytes'] / 2**30:.2f}" for rank in summary["ranks"][:8])
+    sent = f"; {summary['bytes_sent_per_step']:,} bytes sent a step" if summary["bytes_sent_per_step"] else ""
+    return f"{summary['samples_per_second'] or 0:,.1f} samples/s; peak memory per rank {memory} GiB{sent}\n{phases}"
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    pairs = [f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in metrics.items()]
+    return "  ".join(pairs) if len(pairs) <= 6 else "\n".join(pairs)
+
+
+def _git_commit(folder: Path) -> str | None:
+    command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    except FileNotFoundError:
+        return None
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most that this rank has allocated on its GPU or, on a CPU, held resident."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    if sys.platform == "linux":  # where getrusage would count the parent's peak too
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,1 @@
+"""Files, the cache, seeds and timers, for every other package."""
