@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shardwise.kernels.dispatch import use_tuned
 from shardwise.models.onednn import fast_products
 
 # With fewer multiplications than this, changing route takes longer than it saves.
@@ -15,7 +16,7 @@ SMALLEST_FAST_PRODUCT = 1 << 20
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
-        not torch.compiler.is_compiling()
+        use_tuned(rows)
         and rows.numel() * len(weight) >= SMALLEST_FAST_PRODUCT
         and rows.is_cpu
         and weight.dtype == torch.float32

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from shardwise.kernels.dispatch import use_tuned
 from shardwise.models.lstm import tiles
 from shardwise.models.onednn import fast_products
 
@@ -54,7 +55,7 @@ def fused_loss(hidden: Tensor, table: Tensor, targets: Tensor) -> Tensor:
 @torch.compiler.disable
 def fused_lookup(tokens: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     """The tokens' embeddings, and the table to give to `fused_loss` and nothing else."""
-    if not table.is_cpu:  # where index_add_ sums in no fixed order
+    if not use_tuned(table):  # where index_add_ sums in no fixed order
         return F.embedding(tokens, table), table
     return _Lookup.apply(tokens, table)
 
@@ -114,7 +115,7 @@ def _scaled(gradient: Tensor, scale: Tensor) -> Tensor:
 
 def _suits_bits(hidden: Tensor) -> bool:
     """On a GPU, choosing whether to shift would stall the host."""
-    return hidden.is_cpu
+    return use_tuned(hidden)
 
 
 def _summing_dtype(tensor: Tensor) -> torch.dtype:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shardwise.kernels.dispatch import use_tuned
 from shardwise.models.onednn import fast_products
 from shardwise.models.tfno.products import weight_grad
 
@@ -51,7 +52,7 @@ def _plain_mlp(points: Tensor, weights: Sequence[Tensor], dropout: float) -> Ten
 
 def _can_tile(*tensors: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
+        use_tuned(tensors[0])
         and not torch.is_autocast_enabled("cpu")
         and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
     )

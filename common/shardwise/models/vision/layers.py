@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from shardwise.kernels.dispatch import use_tuned
 from shardwise.models.onednn import fast_products, is_faster_and_exact
 from shardwise.models.vision import winograd
 
@@ -17,7 +18,7 @@ _MOST_TILES = 1024  # of one image, the smallest piece that is worked on: a larg
 
 
 def _is_eager_on_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    return use_tuned(x)
 
 
 def _is_float32_on_cpu(x: Tensor, weight: Tensor) -> bool:
