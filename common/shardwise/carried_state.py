@@ -1,4 +1,4 @@
-"""A recurrent network's state between the windows of each stream."""
+"""A recurrent network's hidden state, carried from one window of a text stream to the next."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,10 @@ from shardwise.distributed.collectives import rank
 
 
 class CarriedState:
-    """Kept by stream, so that a checkpoint can hand the streams to other ranks. With `carries` off it stays zero."""
+    """The hidden state of each stream, so that a checkpoint can hand the streams to other ranks.
+
+    With `carries` off it stays zero.
+    """
 
     def __init__(self, streams: int, shape: Sequence[int], device: torch.device, carries: bool = True) -> None:
         self._values = torch.zeros(streams, *shape, device=device)
@@ -21,12 +24,13 @@ class CarriedState:
         return self._values[streams]
 
     def keep(self, streams: Tensor, values: Tensor, count: int) -> None:
-        """Keep the first `count` rows: a rank's dummy batch has none that count."""
+        """Store the new state of the first `count` streams. A dummy batch passes 0."""
         if self._carries:
             self._values[streams[:count]] = values[:count]
             self._windows[streams[:count]] += 1
 
     def reset(self) -> None:
+        """Zero the state, as at the start of an epoch."""
         self._values.zero_()
         self._windows.zero_()
 
@@ -34,7 +38,7 @@ class CarriedState:
         return {f"rank{rank()}": {"values": self._values, "windows": self._windows}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Each stream from the rank that had read furthest in it."""
+        """Load each stream's state from the rank that had read furthest in it."""
         parts = list(state.values())
         windows, furthest = torch.stack([part["windows"] for part in parts]).max(0)
         self._windows.copy_(windows)

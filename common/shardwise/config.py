@@ -137,7 +137,7 @@ class RunConfig(BackendOptions):
 
 
 def default_values(config: Any) -> dict[str, Any]:
-    """The defaults of a config's options, in the form of `RunConfig.resolved`. Options without one are left out."""
+    """Return a config's defaults in the form of `RunConfig.resolved`. Options without one are left out."""
     values = {}
     for option in fields(config):
         default = option.default if option.default_factory is MISSING else option.default_factory()
@@ -147,7 +147,7 @@ def default_values(config: Any) -> dict[str, Any]:
 
 
 def inherit_options(config: Any, trained_with: dict[str, Any]) -> None:
-    """Fill the unset options that belong to weights, which have `inherited` in their field's metadata."""
+    """Fill each unset option that has `inherited` in its metadata with the value that the weights were trained with."""
     for option in fields(config):
         value, stored = getattr(config, option.name), trained_with.get(option.name)
         if is_dataclass(value) and isinstance(stored, dict):

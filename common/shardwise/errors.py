@@ -2,4 +2,4 @@
 
 
 class ShardwiseError(Exception):
-    """Shown as its message alone, with no traceback: it must name the cause and, where there is one, the fix."""
+    """An error shown as its message alone, with no traceback. It must name the cause and, if there is one, the fix."""

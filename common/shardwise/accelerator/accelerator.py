@@ -65,7 +65,7 @@ _LAUNCHER_SETTINGS = {
 
 
 def _stated(launcher: Launcher, options: BackendOptions) -> AgreedSettings:
-    """Collect what the script and the launcher say of the settings that both can give."""
+    """Collect the settings that both the script and the launcher can give, and refuse any on which they differ."""
     settings = AgreedSettings()
     settings.add(MICRO_BATCH, options.micro_batch_size, MICRO_BATCH_FLAG)
     settings.add(CLIPPING, options.clip_norm or 0, "--clip_norm")
@@ -79,7 +79,7 @@ def _stated(launcher: Launcher, options: BackendOptions) -> AgreedSettings:
 
 
 class Accelerator(accelerate.Accelerator):
-    """Gives a script, on any backend and any number of ranks, the result that it has on one process.
+    """An `accelerate.Accelerator` that gives a script its one-process result on any backend and number of ranks.
 
     A DataLoader's batch is the global batch, and the loss passed to `backward` is the mean over the micro-batch.
 
@@ -169,6 +169,7 @@ class Accelerator(accelerate.Accelerator):
         return result if len(result) > 1 else result[0]
 
     def prepare_data_loader(self, data_loader: DataLoader) -> ShardedLoader:
+        """Return a loader of this rank's micro-batches. The first one prepared is the training loader."""
         batch_size = loader_batch_size(data_loader) * self._batches_per_step
         place = self.backend.placement
         if self.loaders:
@@ -193,6 +194,7 @@ class Accelerator(accelerate.Accelerator):
         return loader
 
     def prepare_scheduler(self, scheduler: LRScheduler) -> PreparedScheduler:
+        """Return a scheduler that steps once for each global batch, and that checkpoints save."""
         self.schedulers.append(scheduler)
         self._schedulers.append(PreparedScheduler(scheduler, []))
         return self._schedulers[-1]
@@ -230,12 +232,14 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        """Put off sending gradients until the batch's last micro-batch, where the backend can."""
         if self.micro_batch is None:
             self._do_sync()
         with nullcontext() if self.sync_gradients else self.backend.accumulating():
             yield
 
     def autocast(self) -> torch.autocast:
+        """Return the autocast context of the run's precision. In float32 it does nothing."""
         precision = self.mixed_precision
         return torch.autocast(self.device.type, DTYPES.get(precision), enabled=precision in DTYPES)
 
@@ -259,7 +263,7 @@ class Accelerator(accelerate.Accelerator):
             self.backend.backward(loss * (share * self.num_processes), self.sync_gradients, **kwargs)
 
     def train_step(self, batch: Any, loss_of: Callable[[Any, Any], Tensor]) -> None:
-        """Forward, backward and optimizer step on what the training loader yielded, in a pipeline too.
+        """Run forward, backward and the optimizer step on what the training loader yielded, in a pipeline too.
 
         `loss_of(model, micro_batch)` returns the mean loss. The model's input must be the micro-batch's first tensor.
         """
@@ -296,7 +300,7 @@ class Accelerator(accelerate.Accelerator):
     # Metrics
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Every rank's results for its current micro-batch, in order and with each sample once.
+        """Gather every rank's results for its current micro-batch, in order and with each sample once.
 
         A scalar is taken as the micro-batch's mean and repeated for each sample, so that later means are right.
         """

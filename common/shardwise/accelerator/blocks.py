@@ -1,4 +1,4 @@
-"""A model's blocks: the units that are sharded, recomputed and compiled."""
+"""Compiles and recomputes a model block by block. Blocks are also the units that FSDP shards."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,7 +23,7 @@ _DYNAMO_SETTINGS = {
 
 
 def compile_options(launcher: Launcher, plugin: TorchDynamoPlugin | None, backend: str | None) -> dict[str, Any] | None:
-    """Arguments for torch.compile, if it is asked for. Under DeepSpeed, `accelerate launch` does not pass them on."""
+    """Return the arguments for torch.compile, or None. Under DeepSpeed, `accelerate launch` does not pass them on."""
     stated = {key: found[0] for key, name in _DYNAMO_SETTINGS.items() if (found := launcher.stated(name))}
     plugin = plugin or TorchDynamoPlugin(**stated | {"backend": backend or stated.get("backend") or None})
     if plugin.backend == DynamoBackend.NO:
@@ -32,7 +32,7 @@ def compile_options(launcher: Launcher, plugin: TorchDynamoPlugin | None, backen
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The modules whose class the model names in `_no_split_modules`, as Transformers' models do."""
+    """Return the modules whose class the model names in `_no_split_modules`, as Transformers' models do."""
     names = getattr(model, "_no_split_modules", None) or ()
     return [module for module in model.modules() if type(module).__name__ in names]
 
@@ -41,11 +41,13 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def compile_blocks(model: nn.Module, options: dict[str, Any]) -> None:
+    """Compile each block, or the whole model if it names none."""
     for block in find_blocks(model) or [model]:
         block.forward = torch.compile(block.forward, **options)
 
 
 def recompute_blocks(model: nn.Module) -> None:
+    """Apply activation checkpointing to each block."""
     blocks = find_blocks(model)
     if not blocks:
         raise ShardwiseError(
@@ -59,13 +61,13 @@ def recompute_blocks(model: nn.Module) -> None:
 
 
 def _pass_contexts(norms: list[_NormBase]) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """For the first pass, and for the recomputation."""
+    """Return the contexts of the first pass and of the recomputation."""
     return nullcontext(), _scratch_statistics(norms)
 
 
 @contextmanager
 def _scratch_statistics(norms: list[_NormBase]) -> Iterator[None]:
-    """Running statistics must not count a batch twice. Both passes have to run the same code, so it updates copies."""
+    """Swap in copies of the running statistics, so that the recomputation does not count a batch twice."""
     buffers = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers(recurse=False)]
     for norm, name, buffer in buffers:
         norm._buffers[name] = buffer.clone()

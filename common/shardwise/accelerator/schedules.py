@@ -19,6 +19,7 @@ def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup_steps: int = 0)
 
 
 def step_decay(optimizer: Optimizer, every_steps: int, factor: float) -> LambdaLR:
+    """Multiply the learning rate by `factor` after every `every_steps` steps."""
     return LambdaLR(optimizer, lambda steps_done: factor ** (steps_done // every_steps))
 
 

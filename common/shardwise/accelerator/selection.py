@@ -75,7 +75,7 @@ def select_backend(
 
 
 def check_processes(launcher: Launcher, processes: int) -> None:
-    """Compare the ranks that joined with what was asked for."""
+    """Refuse a launch in which fewer or more ranks joined than were asked for."""
     asked, source = launcher.stated("num_processes") or (os.environ.get("WORLD_SIZE", 1), "WORLD_SIZE")
     if str(asked).isdigit() and int(asked) != processes:
         raise ShardwiseError(
@@ -85,6 +85,7 @@ def check_processes(launcher: Launcher, processes: int) -> None:
 
 
 def check_stages(backend: Backend, settings: AgreedSettings) -> None:
+    """Refuse pipeline stages on a backend that is no pipeline."""
     if settings.value(STAGES) not in (None, 1) and not backend.is_pipeline:
         raise ShardwiseError(
             f"{settings.source(STAGES)} asks for {settings.value(STAGES)} stages, but the backend is {backend.name}. "
@@ -129,7 +130,7 @@ def _check_alone(launcher: Launcher, sharded: bool) -> None:
 
 
 def share_cores(launcher: Launcher) -> None:
-    """Launchers give every rank one thread. Share the cores out instead, unless the user chose a number."""
+    """Divide the cores among the ranks, unless the user chose a thread count. Launchers give each rank one."""
     chooser = launcher.outermost if launcher.sets_threads else psutil.Process()
     if has_variable(chooser, "OMP_NUM_THREADS") or launcher.stated("num_cpu_threads_per_process"):
         return

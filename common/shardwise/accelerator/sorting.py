@@ -1,4 +1,4 @@
-"""Puts a sorter of `shardwise.ordering` under a prepared loader, so that a script's loop stays as it is."""
+"""Runs a sorter of `shardwise.ordering` inside a prepared loader, so that a script's loop stays as it is."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,7 +53,7 @@ class Sorting:
         return replace(plan, micro_batch_limit=min(plan.micro_batch_limit, unit) if plan.limit_was_given else unit)
 
     def accumulation(self, plan: BatchPlan) -> int:
-        """The micro-batches of a rank's share or, where each unit has passes of its own, of a unit."""
+        """Count the micro-batches of a rank's share or, under CD-GraB, of one unit."""
         return ceil(self.sorter.units.largest / plan.micro_batch_limit) if self.takes_gradients else plan.accumulation
 
     def attach(self, model: nn.Module) -> None:
@@ -61,13 +61,14 @@ class Sorting:
             self.sorter.attach(model)
 
     def batches(self, epoch: int, first: int, plan: BatchPlan, replica: int) -> list[list[MicroBatch]]:
+        """Return a replica's micro-batches for each batch of the epoch, from batch `first` on."""
         steps = (self.sorter.plan(epoch, number) for number in range(first, self.sorter.units.steps))
         if self.takes_gradients:
             return [list(self._unit_by_unit(step, plan)) for step in steps]
         return [list(plan.cut(step.batch, replica, self.sorter.weight)) for step in steps]
 
     def _unit_by_unit(self, step: Step, plan: BatchPlan) -> Iterator[MicroBatch]:
-        """No micro-batch holds samples of two units. A unit over the limit is cut as a batch on one process is."""
+        """Cut a step so that no micro-batch mixes units. A unit over the limit is cut as a one-process batch is."""
         batch, turns, alone = step.batch, step.turns, replace(plan, processes=1)
         total = self.sorter.weight(batch)
         for turn, unit in enumerate(turns):

@@ -49,13 +49,13 @@ class WorkerPool:
 
 
 def _start_method() -> str | None:
-    """Fork on Linux, unless the script chose spawn. Under Python 3.14's forkserver, workers import torch anew."""
+    """Choose fork on Linux, unless the script chose spawn. Under forkserver, workers would import torch anew."""
     chosen = multiprocessing.get_start_method(allow_none=True)
     return "fork" if sys.platform == "linux" and chosen in (None, "forkserver") else chosen
 
 
 def _start(loader: DataLoader) -> Iterator[Any]:
-    """Workers inherit the blocked signals, so there is no moment at which one could end them."""
+    """Start the workers with the stop signals blocked. They inherit that, so no such signal can end them."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS if loader.num_workers else ())
     try:
         return iter(loader)

@@ -1,1 +1,1 @@
-"""All that knows about launchers, DDP, FSDP and DeepSpeed."""
+"""The backends: one process, DDP, FSDP, DeepSpeed ZeRO and DeepSpeed's pipeline."""

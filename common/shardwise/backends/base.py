@@ -1,4 +1,4 @@
-"""What every backend does, as one process and DDP do it."""
+"""The interface of every backend, implemented for one process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -36,7 +36,7 @@ class Shard:
 
 
 class Backend:
-    """One process. The other backends override what they do differently."""
+    """Trains on one process. The other backends override what they do differently."""
 
     name = "single"
     shards_parameters = False
@@ -60,16 +60,17 @@ class Backend:
         return {"cpu": self.on_cpu}
 
     def settings(self) -> dict[str, Any]:
-        """The backend's own resolved configuration, for the record."""
+        """Return the backend's own resolved configuration, for launch.yaml."""
         return {}
 
     def build(self, plans: Sequence[LayerPlan], seed: int, calls_per_step: int) -> LayerStack:
-        """The layers that this rank holds."""
+        """Build the layers that this rank holds."""
         return LayerStack(plans, seed)
 
     def before_prepare(
         self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
     ) -> None:
+        """Record the model's names and shapes before it is wrapped, and refuse what the backend cannot train."""
         self.accelerator, self.module, self.optimizer = accelerator, model, optimizer
         names = {parameter: name for name, parameter in model.named_parameters()}
         self.shapes = {name: tuple(parameter.shape) for parameter, name in names.items()}
@@ -95,10 +96,11 @@ class Backend:
             optimizer._step_supports_amp_scaling = False
 
     def to_prepare(self) -> tuple[nn.Module, Optimizer]:
-        """What Accelerate is to wrap."""
+        """Return the model and optimizer for Accelerate to wrap."""
         return self.module, self.optimizer
 
     def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
+        """Keep the wrapped model and optimizer, and check that Accelerate did wrap them."""
         self.model, self._stock_optimizer = model, optimizer
         self.parameters: dict[str, Any] = dict(self.module.named_parameters())
         if not self._is_wrapped():
@@ -108,6 +110,7 @@ class Backend:
         return True
 
     def local_parameters(self) -> int:
+        """Count the parameter elements that this rank holds."""
         return sum(parameter.numel() for parameter in self.parameters.values())
 
     # The step
@@ -115,7 +118,7 @@ class Backend:
     scales_loss_itself = False
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """The context of a micro-batch that does not close its batch."""
+        """Return the context for a micro-batch that is not its batch's last."""
         return nullcontext()
 
     def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
@@ -123,13 +126,14 @@ class Backend:
         (scaler.scale(loss) if scaler else loss).backward(**kwargs)
 
     def current_loss_scale(self) -> float:
-        """What `backward` multiplies the loss by, on the backends that leave that to Accelerate's scaler."""
+        """Return what `backward` multiplies the loss by, on the backends that use Accelerate's scaler."""
         return self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1.0
 
     def clip(self, max_norm: float) -> None:
         self.clip_and_measure(list(self.parameters.values()), max_norm, 2)
 
     def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        """Clip the gradient, and return its norm before clipping."""
         gradients = [self._own_part(p.grad) for p in parameters if p.grad is not None]
         if norm_type != 2 or not gradients or not gradients[0].is_cpu:
             return accelerate.Accelerator.clip_grad_norm_(self.accelerator, parameters, max_norm, norm_type)
@@ -151,13 +155,15 @@ class Backend:
     # The state, for checkpoints
 
     def shards(self) -> Iterator[Shard]:
+        """Yield this rank's part of each parameter."""
         for name, parameter in self.parameters.items():
             yield Shard(name, parameter, replicated=True)
 
     def refresh_weights(self) -> None:
-        """After the shards were written to, bring the copies that the forward pass reads up to date."""
+        """Update the copies that the forward pass reads, after the shards were written to."""
 
     def loss_scale(self) -> dict[str, Any] | None:
+        """Return the state of fp16 loss scaling, in one form for all backends, or None without it."""
         if not (scaler := self.accelerator.scaler):
             return None
         state = scaler.state_dict()

@@ -18,6 +18,8 @@ from shardwise.distributed.compression import unchanged
 
 
 class DDP(Backend):
+    """Trains a whole copy of the model on each rank, and averages gradients through a `Reducer`."""
+
     name = "ddp"
     model: DistributedDataParallel
 

@@ -26,7 +26,7 @@ from shardwise.utils.clock import PhaseClock
 
 
 class FSDP(Backend):
-    """Gradients are reduced after every micro-batch: putting that off would keep them whole on each rank."""
+    """Trains with FSDP2. It reduces gradients after every micro-batch, or each rank would hold them whole."""
 
     shards_parameters = True
     keeps_own_gradients = False
@@ -97,7 +97,7 @@ class FSDP(Backend):
 
 
 class _Collective:
-    """FSDP's collectives on CPU ranks. gloo's own stage each tensor in copies, which doubles a large one's time."""
+    """A base for FSDP's collectives on CPU ranks. gloo's own copy each tensor, which doubles a large one's time."""
 
     def __init__(self, clock: PhaseClock) -> None:
         self._clock = clock
@@ -106,7 +106,7 @@ class _Collective:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def _exchange(self, group: Any, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
-        """Both are keyed by rank within the group."""
+        """Send and receive tensors, both keyed by rank within the group."""
         members = dist.get_process_group_ranks(group)
         with self._clock.during("communication"):
             traffic.exchange(*({members[peer]: part for peer, part in side.items()} for side in (outgoing, incoming)))

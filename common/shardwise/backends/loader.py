@@ -30,7 +30,7 @@ from shardwise.utils.seeding import derive_seed, forked_rng, seed_host
 
 @dataclass(frozen=True)
 class WholeBatch:
-    """What a pipeline trains on: a replica's micro-batches, read only as, and if, its stage asks for them."""
+    """A replica's micro-batches of one batch, for a pipeline. Their data are read only if the stage asks for them."""
 
     micro_batches: list[MicroBatch]
     data: Iterator[Any]
@@ -69,7 +69,7 @@ class ShardedLoader:
         self._workers = WorkerPool(_SeededSamples(self.dataset, loader.collate_fn, seed), loader, device)
         self._sorting = sorting
         if sorting:
-            self.plan = sorting.assign(self._lasting_samples(), plan, seed, self._weigh)
+            self.plan = sorting.assign(self._fixed_samples(), plan, seed, self._weigh)
         self.set_epoch(0)
 
     def __len__(self) -> int:
@@ -117,8 +117,8 @@ class ShardedLoader:
             seed_host(seed)
             return list(self._batches)
 
-    def _lasting_samples(self) -> list[int]:
-        """In the first epoch's order, which decides the units."""
+    def _fixed_samples(self) -> list[int]:
+        """Return the samples in the first epoch's order, which decides the sorter's units."""
         first, second = (list(chain.from_iterable(self._order(epoch))) for epoch in (0, 1))
         if self._loader.drop_last or sorted(first) != sorted(second):
             raise ShardwiseError(
@@ -137,12 +137,13 @@ class ShardedLoader:
         return self._workers.read([(epoch, rows) for rows in indices])
 
     def _rows(self, dataset: TensorDataset, rows: Sequence[int]) -> list[torch.Tensor]:
-        """A whole micro-batch by one indexing operation for each tensor."""
+        """Read a whole micro-batch with one indexing operation for each tensor."""
         batch = dataset[torch.as_tensor(rows)]
         return [t.pin_memory() if t.is_cpu and self._device.type != "cpu" else t for t in batch]
 
 
 def loader_batch_size(loader: DataLoader) -> int:
+    """Return a DataLoader's batch size, and refuse one whose batches cannot be reproduced."""
     if isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
         raise ShardwiseError(
             "To give every backend the same batches, a DataLoader needs an indexable data set and a batch_size. "

@@ -22,10 +22,12 @@ from shardwise.launch.settings import STAGES, AgreedSettings
 from shardwise.models.layers import LayerPlan, LayerStack, balance
 
 _PLACEHOLDER_SIZE = 64
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_AXES = 8
 
 
 class Pipeline(ZeRO):
-    """Always with ZeRO-1: without it, the engine clips by the first stage's norm alone."""
+    """Trains as a pipeline, always with ZeRO-1: without it, the engine clips by the first stage's norm alone."""
 
     needs_autocast = False  # the stage applies it, and keeps what it sends on in low precision
     is_pipeline = True
@@ -118,7 +120,7 @@ class Pipeline(ZeRO):
 
 
 class Stage(nn.Module):
-    """Takes and returns one packed tensor: the engine would run a whole backward pass for each of several."""
+    """One rank's layers, with inputs and outputs packed into one tensor: the engine runs a backward pass for each."""
 
     def __init__(
         self, layers: LayerStack, input_rows: tuple[int, ...] | None, is_last: bool, autocast: Callable[[], Any]
@@ -158,12 +160,8 @@ class PipelinedModel(nn.Module):
         return _transfer(x if place.is_last_stage else None, x.device, lambda t: dist.broadcast(t, last, self._group))
 
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MOST_AXES = 8
-
-
 def _transfer(tensor: Tensor | None, device: torch.device, move: Callable[[Tensor], object]) -> Tensor:
-    """Move a tensor to ranks that give None, and know neither its type nor its shape."""
+    """Move a tensor to the ranks that pass None, after a header with its dtype and shape."""
     header = torch.full((1 + _MOST_AXES,), -1, device=device)
     if tensor is not None:
         header[: 1 + tensor.ndim] = torch.tensor([_DTYPES.index(tensor.dtype), *tensor.shape])

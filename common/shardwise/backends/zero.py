@@ -26,6 +26,7 @@ _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def import_deepspeed(on_cpu: bool) -> None:
+    """Import DeepSpeed quietly, without the slow set-up of features that are never used."""
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -39,7 +40,7 @@ def import_deepspeed(on_cpu: bool) -> None:
 
 
 class _MovedGradient(Tensor):
-    """A `.grad` from backward to step. ZeRO leaves None there, which torch's clipping passes over without a word."""
+    """A placeholder for `.grad` that raises when used. ZeRO leaves None there, which torch's clipping would skip."""
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
@@ -55,7 +56,7 @@ def _moved_gradient(shape: torch.Size, dtype: torch.dtype, device: torch.device)
 
 
 class ZeRO(Backend):
-    """Drives the engine directly: Accelerate steps it inside `backward`, too early for a script to clip."""
+    """Trains with DeepSpeed's engine, driven directly: Accelerate steps it inside `backward`, too early to clip."""
 
     keeps_own_gradients = False
     counts_bytes = False
@@ -176,7 +177,7 @@ class ZeRO(Backend):
             raise FloatingPointError("the gradient is not finite")
 
     def zero_grad(self, set_to_none: bool) -> None:
-        """The engine clears gradients as it steps."""
+        """Do nothing: the engine clears gradients as it steps."""
 
     # The state
 
@@ -189,11 +190,11 @@ class ZeRO(Backend):
                 yield Shard(name, parameter, replicated=True)
             elif mapping := parameter._hp_mapping:
                 (tensor,) = self.engine.optimizer.optimizer.param_groups[mapping.param_group_index]["params"]
-                view = partial(_run_of, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
+                view = partial(_narrow, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
                 yield Shard(name, tensor, view, start=mapping.lp_fragment_address.start)
 
     def _partition(self, name: str, parameter: Any, trained: bool) -> Shard:
-        """Stage 3 pads each parameter to a multiple of the ranks. The padding is no part of the shard."""
+        """Return a parameter's stage 3 shard, without the padding up to a multiple of the ranks."""
         size = parameter.ds_tensor.ds_numel
         start = min(parameter.ds_numel, dist.get_rank() * size)
         tensor, offset = parameter.ds_tensor, 0
@@ -201,7 +202,7 @@ class ZeRO(Backend):
             zero = self.engine.optimizer
             group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
             tensor = zero.fp32_partitioned_groups_flat[group]
-        return Shard(name, tensor, partial(_run_of, offset, min(size, parameter.ds_numel - start)), start=start)
+        return Shard(name, tensor, partial(_narrow, offset, min(size, parameter.ds_numel - start)), start=start)
 
     def refresh_weights(self) -> None:
         zero = self.engine.optimizer
@@ -227,5 +228,5 @@ class ZeRO(Backend):
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
 
 
-def _run_of(start: int, length: int, flat: Tensor) -> Tensor:
+def _narrow(start: int, length: int, flat: Tensor) -> Tensor:
     return flat.narrow(0, start, length)

@@ -10,6 +10,7 @@ FORMAT = 2
 
 
 def check_format(stored: dict[str, Any], source: object) -> None:
+    """Refuse a record that a newer release wrote."""
     if isinstance(found := stored.get("format"), int | float) and found > FORMAT:
         raise ShardwiseError(f"{source} has format {found}, which needs a newer Shardwise.")
 
@@ -21,7 +22,7 @@ def migrate(about: dict[str, Any], source: object) -> dict[str, Any]:
 
 
 def _shift_odd_tfno(about: dict[str, Any]) -> dict[str, Any]:
-    """Format 1's TFNO lowered its frequencies by one on odd grids, so weights trained on one have learnt that shift."""
+    """Set `frequency_shift` for a format 1 TFNO that trained on an odd grid, where its frequencies were one lower."""
     config = about.get("config") or {}
     sections = {name: section for name, section in config.items() if isinstance(section, dict)}
     for name, model in sections.items():
@@ -44,7 +45,7 @@ def _shift_odd_tfno(about: dict[str, Any]) -> dict[str, Any]:
 
 
 def _darcy_resolution(about: dict[str, Any], data: dict[str, Any]) -> int | None:
-    """The side of the grid that a run trained on, if it is known. Only Darcy's grids are sure to be square."""
+    """Return the side of the grid that a run trained on, if known. Only Darcy's grids are sure to be square."""
     if generated := re.search(r"generated-v1-\dd-train\d+at(\d+)-", str(about.get("identity"))):
         return int(generated[1])
     if not data or data["train_resolution"]:

@@ -74,6 +74,7 @@ def find_model_damage(path: Path) -> str | None:
 
 
 def same_weights(path: Path, checkpoint: Checkpoint) -> bool:
+    """Return whether a model file holds exactly a checkpoint's weights."""
     return _checksum(_weights_of(path)) == _checksum(_weights_of(checkpoint))
 
 

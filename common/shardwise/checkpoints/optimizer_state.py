@@ -44,6 +44,7 @@ def write_optimizer(backend: Backend, writer: TensorWriter) -> dict[str, Any]:
 
 
 def check_optimizer(backend: Backend, stored: dict[str, Any], source: object) -> None:
+    """Refuse stored state of another optimizer class, or of other parameter groups."""
     if (kind := type(backend.optimizer).__name__) != stored["class"]:
         raise ShardwiseError(f"{source} was trained with {stored['class']}, and this run uses {kind}.")
     if [set(group["parameters"]) for group in stored["groups"]] != [set(names) for names in backend.group_names]:
@@ -51,13 +52,14 @@ def check_optimizer(backend: Backend, stored: dict[str, Any], source: object) ->
 
 
 def read_group_options(backend: Backend, stored: dict[str, Any], tensors: TensorReader) -> None:
+    """Restore each parameter group's learning rate and other options."""
     for group, saved in zip(backend.optimizer.param_groups, stored["groups"], strict=True):
         group.update(decode(saved["options"], tensors.read))
 
 
 @torch.no_grad()
 def read_optimizer_state(backend: Backend, stored: dict[str, Any], tensors: TensorReader) -> None:
-    """Optimizers create their state at their first step, so here it is created as well as filled."""
+    """Create and fill the optimizer's state. By itself, it would only create it at its first step."""
     keys = defaultdict(list)
     for path in tensors.index:
         if path.startswith("optimizer/"):

@@ -1,4 +1,4 @@
-"""Where a run stands. Checkpoints store this as it is."""
+"""A run's position and best epoch, as checkpoints store them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,8 @@ from shardwise.checkpoints.store import Checkpoint, checkpoint_name
 
 @dataclass
 class Best:
+    """The epoch with the best validation score."""
+
     step: int
     epoch: int
     score: float | None
@@ -21,6 +23,8 @@ class Best:
 
 @dataclass
 class Progress:
+    """How far a run has trained."""
+
     step: int = 0
     epochs_done: int = 0
     batches_done: int = 0
@@ -40,5 +44,5 @@ class Progress:
 
 
 def best_of(checkpoint: Checkpoint | None) -> Best | None:
-    """The best epoch as a checkpoint knew it."""
+    """Return the best epoch that a checkpoint records."""
     return Progress.from_dict(checkpoint.manifest["progress"]).best if checkpoint else None

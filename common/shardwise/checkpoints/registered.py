@@ -1,4 +1,4 @@
-"""State that a recipe registers: samplers, compression, recurrent state, and the like."""
+"""Saves and loads registered state, such as a sampler's or a recurrent network's, as JSON and tensors."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from shardwise.errors import ShardwiseError
 
 
 def encode(value: Any, store: Callable[[torch.Tensor], str]) -> Any:
-    """`store` takes a tensor and returns the key that it will be found under."""
+    """Turn a value into JSON values. `store` takes each tensor, and returns the key that it will be found under."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -41,6 +41,7 @@ def encode(value: Any, store: Callable[[torch.Tensor], str]) -> Any:
 
 
 def decode(value: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
+    """Reverse `encode`. `fetch` returns the tensor under a key."""
     if isinstance(value, list):
         return [decode(item, fetch) for item in value]
     if not isinstance(value, dict):
@@ -58,7 +59,7 @@ def decode(value: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
 
 
 class Stateful(Protocol):
-    """A checkpoint holds the union of the ranks' dicts, and every rank is offered all of it when the run resumes.
+    """An object that checkpoints can save. They hold the union of the ranks' dicts, and offer all of it to each rank.
 
     A key that several ranks return is taken from the lowest. So state that differs between ranks goes under keys
     that differ, such as "worker3", and can be dealt out again to any number of ranks.
@@ -70,6 +71,7 @@ class Stateful(Protocol):
 
 
 def write_states(objects: Mapping[str, Stateful], writer: TensorWriter) -> dict[str, dict[str, Any]]:
+    """Write the objects' tensors, and return all ranks' encoded state for the manifest."""
     entries = {(name, key): value for name, owner in objects.items() for key, value in owner.state_dict().items()}
     lower_ranks = {entry for keys in from_each_rank(list(entries))[: rank()] for entry in keys}
     numbers = count()
@@ -88,7 +90,7 @@ def write_states(objects: Mapping[str, Stateful], writer: TensorWriter) -> dict[
 
 
 class StoredState(Mapping[str, Any]):
-    """Reads a value from disk when it is looked up, so that a rank never loads the other ranks' tensors."""
+    """A state dict that reads each value when it is looked up, so that a rank never loads the others' tensors."""
 
     def __init__(self, encoded: dict[str, Any], tensors: TensorReader) -> None:
         self._encoded, self._tensors = encoded, tensors

@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder and manifest."""
+
     path: Path
     manifest: dict[str, Any]
 
@@ -44,12 +46,12 @@ class Checkpoint:
 
 
 def checkpoint_name(step: int, epochs_done: int) -> str:
-    """An epoch's last step can be saved both before and after its validation, so the name has both counts."""
+    """Name a checkpoint by both counts: an epoch's last step can be saved both before and after its validation."""
     return f"step_{step:09}_epoch_{epochs_done:06}"
 
 
 def find_damage(path: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. All ranks call this, and share out the reading."""
+    """Say what is wrong with a checkpoint, if anything. All ranks call this, and share the reading."""
     try:
         checksums = json.loads((path / CHECKSUMS).read_bytes())
         names = sorted({MANIFEST, *checksums})[rank() :: ranks()]
@@ -66,15 +68,17 @@ def find_damage(path: Path) -> str | None:
 
 
 class CheckpointStore:
+    """The folder of a run's checkpoints."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
+        """List the checkpoints, oldest first."""
         return sorted(path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+_epoch_\d+", path.name))
 
     def newest_whole(self) -> Checkpoint | None:
-        """The newest checkpoint that passes its checksums. All ranks call this."""
+        """Open the newest checkpoint that passes its checksums. All ranks call this."""
         faults: list[str] = []
         for path in reversed(on_main_rank(self.paths)):
             if not (damage := find_damage(path)):
@@ -94,7 +98,7 @@ class CheckpointStore:
                 path.rename(next(name for name in names if not name.exists()))
 
     def save(self, name: str, write: Callable[[TensorWriter], dict[str, Any]], *copied: Path) -> None:
-        """All ranks call this. `write` adds the rank's tensors and returns the rest of the manifest.
+        """Save a checkpoint. All ranks call this; `write` adds a rank's tensors and returns the rest of the manifest.
 
         The checkpoint also keeps a copy of each file in `copied`.
         """
@@ -148,7 +152,7 @@ class CheckpointStore:
 
 
 def _new_draft_name() -> str:
-    """Never used twice: under NFS, another machine may remember the name as the checkpoint that it became."""
+    """Return a name never used before: under NFS, another machine may remember one as the checkpoint it became."""
     return f"{_DRAFT}-{secrets.token_hex(4)}"
 
 

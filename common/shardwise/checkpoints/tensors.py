@@ -17,6 +17,8 @@ FILE_BYTES = 128 * 2**20
 
 
 class Entry(TypedDict):
+    """Where the pieces of one tensor are stored."""
+
     shape: list[int]
     dtype: str
     pieces: list[dict[str, Any]]
@@ -50,6 +52,7 @@ class TensorWriter:
             start += len(piece)
 
     def flush(self) -> None:
+        """Write the waiting pieces into the next file."""
         if self._waiting:
             try:
                 save_file(self._waiting, self._next_file)
@@ -81,6 +84,8 @@ def merge_indexes(indexes: Iterable[Index]) -> Index:
 
 
 class TensorReader:
+    """Reads any range of a stored tensor's elements."""
+
     def __init__(self, folder: Path, index: Index) -> None:
         self.folder, self.index = folder, index
 
@@ -103,7 +108,7 @@ class TensorReader:
         return getattr(torch, self.index[key]["dtype"])
 
     def runs(self, key: str, start: int, end: int) -> Iterator[Tensor]:
-        """The elements from `start` to `end`, in order. Each run maps its file anew, which bounds what is resident."""
+        """Yield the elements from `start` to `end`. Each run maps its file anew, which bounds the resident memory."""
         step = FILE_BYTES // self.dtype(key).itemsize
         for piece in self.index[key]["pieces"]:
             first, last = max(start - piece["start"], 0), min(end - piece["start"], piece["length"])

@@ -26,7 +26,7 @@ _COMPRESSION = "shardwise.compression"
 
 
 class RandomStreams:
-    """Each rank's generators. They differ between ranks, or all would draw the same dropout masks."""
+    """Each rank's random generators. They differ between ranks, or all would draw the same dropout masks."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
@@ -44,6 +44,8 @@ class RandomStreams:
 
 
 class TrainingState:
+    """The weights, optimizer, schedulers, random generators and registered objects of a run."""
+
     def __init__(self, accelerator: Accelerator, registered: Mapping[str, Stateful]) -> None:
         self._backend = accelerator.backend
         self._schedulers = {f"shardwise.scheduler{n}": scheduler for n, scheduler in enumerate(accelerator.schedulers)}
@@ -54,6 +56,7 @@ class TrainingState:
             self._objects["shardwise.sorter"] = accelerator.sorting
 
     def write(self, writer: TensorWriter) -> dict[str, Any]:
+        """Write this rank's tensors, and return the rest of the state for the manifest."""
         write_weights(self._backend, writer)
         return {
             "aliases": self._backend.aliases,
@@ -63,6 +66,7 @@ class TrainingState:
         }
 
     def restore(self, checkpoint: Checkpoint, run_was_extended: bool) -> None:
+        """Load a checkpoint, after checking that it fits the model, the optimizer and the registered objects."""
         manifest, tensors = checkpoint.manifest, checkpoint.tensors
         check_weights(self._backend, tensors, checkpoint.path)
         check_optimizer(self._backend, manifest["optimizer"], checkpoint.path)

@@ -12,7 +12,7 @@ from shardwise.errors import ShardwiseError
 
 
 def shards_to_write(backend: Backend) -> Iterator[Shard]:
-    """This rank's own shards, and its share of those that every rank holds."""
+    """Yield this rank's own shards, and its share of those that every rank holds."""
     replica, loads = backend.placement.replica, [0] * backend.placement.replicas
     for shard in backend.shards():
         writer = replica
@@ -25,6 +25,7 @@ def shards_to_write(backend: Backend) -> Iterator[Shard]:
 
 @torch.no_grad()
 def write_weights(backend: Backend, writer: TensorWriter) -> None:
+    """Write this rank's part of the parameters and buffers. Raise if a parameter is not finite."""
     for shard in shards_to_write(backend):
         run = shard.view(shard.tensor)
         if not run.sum(dtype=torch.float32).isfinite():
@@ -52,6 +53,7 @@ def check_weights(backend: Backend, stored: TensorReader, source: object) -> Non
 
 @torch.no_grad()
 def read_weights(backend: Backend, stored: TensorReader) -> None:
+    """Load this rank's part of the parameters and buffers."""
     for shard in backend.shards():
         stored.fill(shard.view(shard.tensor), f"model/{shard.name}", shard.start)
     for name, buffer in _buffers(backend).items():

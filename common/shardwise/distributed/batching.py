@@ -10,7 +10,7 @@ from shardwise.ordering.drr import Step
 
 @dataclass(frozen=True)
 class UnitPart:
-    """Where a micro-batch stands among the units whose gradients a sorter takes."""
+    """A micro-batch's place in one of CD-GraB's units."""
 
     step: Step
     turn: int
@@ -20,6 +20,8 @@ class UnitPart:
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The samples of one forward and backward pass on one rank, and their weight in the global batch."""
+
     indices: Sequence[int]
     """Never empty: a rank with no share runs a dummy batch, because every rank must join every collective."""
     samples: int
@@ -38,6 +40,8 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class BatchPlan:
+    """A division of each global batch among processes, and into micro-batches of a limited size."""
+
     batch_size: int
     processes: int
     micro_batch_limit: int
@@ -45,7 +49,7 @@ class BatchPlan:
 
     @classmethod
     def agreed(cls, batch_size: int, processes: int, settings: AgreedSettings, stages: int = 1) -> "BatchPlan":
-        """The plan that fits everything stated about the batch. `processes` share it: ranks, or pipeline replicas."""
+        """Return the plan that fits all settings of the batch. `processes` are ranks, or pipeline replicas."""
         settings.add(BATCH, batch_size, "--batch_size")
         limit, accumulation = settings.value(MICRO_BATCH), settings.value(ACCUMULATION)
         # Stages idle while a pipeline fills and drains; with four micro-batches each, for under a fifth of the time.
@@ -73,7 +77,7 @@ class BatchPlan:
         return ceil(self.batch_size / (self.processes * self.accumulation))
 
     def cut(self, batch: Sequence[int], rank: int, weigh: Callable[[Sequence[int]], int] = len) -> Iterator[MicroBatch]:
-        """One rank's micro-batches. All ranks get the same number, and their sizes differ by one at most."""
+        """Yield one rank's micro-batches. All ranks get the same number, and their sizes differ by one at most."""
         rounds, total = self._rounds(len(batch)), weigh(batch)
         size, larger = divmod(len(batch), rounds * self.processes)
         for part in range(rank, rounds * self.processes, self.processes):
@@ -95,7 +99,7 @@ class BatchPlan:
 
 @dataclass(frozen=True)
 class Placement:
-    """Replicas share out each batch, and a replica's stages share out the model. Only a pipeline has several stages."""
+    """A rank's replica and stage. Replicas divide each batch; in a pipeline, a replica's stages divide the model."""
 
     rank: int = 0
     ranks: int = 1

@@ -102,7 +102,7 @@ def _train(layer: Any, counts: Callable[[], bool], add_up: AddUp, x: Tensor) -> 
 
 
 def _global_moments(x: Tensor, is_counted: bool, add_up: AddUp) -> tuple[Tensor, Tensor, Tensor]:
-    """The number of values in a channel, and each channel's mean and biased variance. Nothing waits for the device."""
+    """Return the values in a channel, and each channel's mean and biased variance, without waiting for the device."""
     channels, dtype = x.shape[1], _statistics_dtype(x)
     # Each rank's variance is about its own mean. Only their combination cancels, and float64 has the digits for that.
     sums = x.new_zeros(2 * channels + 1, dtype=torch.float64)
@@ -179,5 +179,5 @@ class _Normalise(torch.autograd.Function):
 
 
 def _laid_out_like(grad: Tensor, x: Tensor) -> Tensor:
-    """The CPU kernel is vectorised only for two tensors of one layout."""
+    """Give `grad` the strides of `x`: the CPU kernel is vectorised only for two tensors of one layout."""
     return grad if grad.stride() == x.stride() else torch.empty_like(x).copy_(grad)

@@ -1,4 +1,4 @@
-"""Small agreements between ranks. With one process they are plain calls."""
+"""Collectives of small Python objects. With one process they are plain calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,7 @@ def ranks() -> int:
 
 
 def from_each_rank[T](value: T) -> list[T]:
+    """Gather a value from every rank, in rank order."""
     if ranks() == 1:
         return [value]
     values: list[Any] = [None] * ranks()

@@ -19,15 +19,16 @@ COMPRESSIONS = get_args(BackendOptions.__annotations__["compression"])
 
 
 class Reducer:
-    """DDP's own reduction, but counted, and optionally in a narrower type."""
+    """Averages gradients as DDP does, but counts the bytes, and can send them in a narrower dtype."""
 
     def __init__(self, sent_as: torch.dtype | None = None) -> None:
         self._sent_as = sent_as
 
     def attach(self, module: nn.Module, loss_scale: Callable[[], float]) -> None:
-        """Called once, with the model on its device."""
+        """Set up for a model, once it is on its device."""
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """Start averaging a bucket over the ranks."""
         gradients = bucket.buffer()
         sent = gradients.div_(ranks()).to(self._sent_as or gradients.dtype)
         if work := traffic.all_reduce(sent, async_op=True):
@@ -39,11 +40,11 @@ class Reducer:
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A checkpoint may have been written with any compression, or none."""
+        """Ignore the state: a checkpoint may have been written with any compression, or none."""
 
 
 class LowRankReducer(Reducer):
-    """Waits for the last bucket, and compresses all gradients by name.
+    """Averages gradients with PowerSGD. It waits for the last bucket, and compresses all gradients by name.
 
     torch's hooks chain collectives in callbacks, which hangs on gloo with several buckets. They also keep their state
     by bucket, and DDP lays its buckets out anew after a launch's first step.
@@ -85,12 +86,14 @@ class LowRankReducer(Reducer):
 
 
 def make_reducer(options: BackendOptions, seed: int) -> Reducer:
+    """Return the reducer that `options.compression` names."""
     if (compression := options.compression) not in COMPRESSIONS:
         raise ShardwiseError(f"The compression is one of {', '.join(COMPRESSIONS)}, not {compression!r}.")
     return LowRankReducer(options, seed) if "powersgd" in compression else Reducer(DTYPES.get(compression))
 
 
 def unchanged(bucket: dist.GradBucket) -> Future[Tensor]:
+    """Return a finished future that holds the bucket as it is."""
     done: Future[Tensor] = Future()
     done.set_result(bucket.buffer())
     return done

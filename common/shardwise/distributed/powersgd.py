@@ -15,7 +15,7 @@ _WHOLE_MODEL = "all"
 
 
 class PowerSGD:
-    """One power iteration a step, from the last step's factor. What it leaves out is added to the next gradient.
+    """Compresses gradients by one power iteration a step, and adds what that leaves out to the next gradient.
 
     Every operation before an all-reduce is linear, so only the mean of the ranks' errors matters to the result.
     """
@@ -26,6 +26,7 @@ class PowerSGD:
         self._right_factors: dict[str, Tensor] = {}
 
     def allocate(self, parameters: Mapping[str, Tensor]) -> None:
+        """Create the factor and the error buffer of each matrix that is worth compressing."""
         shapes = {name: (len(p), p[:1].numel()) for name, p in parameters.items() if p.ndim > 1}
         if self._as_one_matrix:
             side = isqrt(sum(p.numel() for p in parameters.values()) - 1) + 1
@@ -72,7 +73,7 @@ class PowerSGD:
             torch._foreach_mul_(list(gradients.values()), loss_scale)
 
     def _all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Average them in place, in one message."""
+        """Average tensors in place, in one message."""
         if tensors:
             sent = torch.cat([tensor.flatten() for tensor in tensors]).div_(ranks()).to(self._sent_as)
             traffic.all_reduce(sent)

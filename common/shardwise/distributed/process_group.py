@@ -1,4 +1,4 @@
-"""Joins the ranks, in the cases where Accelerate would not do it as needed."""
+"""Starts the process group where Accelerate's way would not do, and finds the address that other machines reach."""
 
 import ipaddress
 import os
@@ -22,6 +22,7 @@ address: str | None = None
 
 
 def check_library(library: str | None, on_cpu: bool) -> None:
+    """Refuse a --communication library that does not serve this device."""
     device = _device(on_cpu)
     if library not in (None, "gloo", _LIBRARIES[device]):
         raise ShardwiseError(
@@ -30,7 +31,10 @@ def check_library(library: str | None, on_cpu: bool) -> None:
 
 
 def join_ranks(library: str | None, on_cpu: bool) -> None:
-    """torchrun keeps its store across restarts, so new ranks would read the dead ranks' addresses from it."""
+    """Start the process group after a restart, with a chosen library or on several machines. Else Accelerate does.
+
+    torchrun keeps its store across restarts, so each attempt gets a prefix, or it would read dead ranks' addresses.
+    """
     global address
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     if dist.is_initialized() or not (restarted or library or several_machines()):
@@ -50,7 +54,7 @@ def can_share_memory() -> bool:
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, ranks: int) -> int:
-    """Each machine's torchrun counts only its own failures, so rank 0 numbers the attempt.
+    """Return the attempt's number, which rank 0 chooses: each machine's torchrun counts only its own failures.
 
     The others ask with a ticket that no earlier rank has had, so that they cannot read an old answer.
     """
@@ -75,7 +79,7 @@ def _device(on_cpu: bool) -> str:
 
 
 def address_towards(host: str) -> str:
-    """This machine's end of the route to `host`. Connecting a UDP socket sends nothing."""
+    """Return this machine's address on the route to `host`. Connecting a UDP socket sends nothing."""
     failure = None
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
@@ -88,7 +92,10 @@ def address_towards(host: str) -> str:
 
 
 def own_address(store: dist.Store, rank: int, ranks: int) -> str:
-    """The first machine may know its own name as loopback. It then takes the route to a rank that does not."""
+    """Return the address at which the other machines reach this one.
+
+    The first machine may know its own name as loopback. It then takes the route to a rank that does not.
+    """
     own = address_towards(os.environ["MASTER_ADDR"])
     store.set(f"address/{rank}", own)
     if not _is_loopback(own):
@@ -98,7 +105,7 @@ def own_address(store: dist.Store, rank: int, ranks: int) -> str:
 
 
 def choose_gloo_interface(address: str) -> None:
-    """gloo listens where the host name resolves to, which is loopback on many machines."""
+    """Make gloo listen at `address`. It would use what the host name resolves to, which is often loopback."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -28,7 +28,7 @@ _SECONDS_BEFORE_SLEEPING = 2e-3  # a core that has gone idle is slow to wake
 
 
 class SharedMemory:
-    """Each rank writes to a box of its own, meets the others, and reads theirs. All ranks make every call.
+    """Collectives in which each rank writes to its own box, meets the others, and reads theirs. All make every call.
 
     Two sets of boxes take turns, so a rank may write the next message while a slower one still reads the last.
     Ranks meet through pipes, which order their memory accesses on any processor, and close when a rank dies.
@@ -58,6 +58,7 @@ class SharedMemory:
             piece.copy_(boxes[0])
 
     def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        """Send and receive tensors, both keyed by the other rank."""
         sent, received = ({peer: _bytes_of(t) for peer, t in side.items()} for side in (outgoing, incoming))
         longest = max(map(len, sent.values()), default=0)
         room = _BOX_BYTES // self._ranks
@@ -101,7 +102,7 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
 
 @cache
 def connect() -> SharedMemory | None:
-    """None if some rank cannot open another's files, as when each has its own container.
+    """Set up shared memory, or return None if a rank cannot open another's files, as between containers.
 
     The memory has no name, so it is not limited by /dev/shm, and no crash can leave it behind.
     """

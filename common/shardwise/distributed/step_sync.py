@@ -14,7 +14,7 @@ from shardwise.distributed.collectives import ranks
 
 
 class StopFlags(NamedTuple):
-    """One rank's view going in; coming out, whether any rank said so."""
+    """Reasons to save or stop: one rank's before the all-reduce, and after it, whether any rank has each."""
 
     signal: bool = False
     out_of_time: bool = False
@@ -31,6 +31,8 @@ class _Round:
 
 
 class StepSync:
+    """Sums the ranks' losses and stop flags after each step."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pending: _Round | None = None
@@ -59,6 +61,7 @@ class StepSync:
         return self._agreed
 
     def settle_for_save(self) -> None:
+        """Read the round under way, and clear `checkpoint_due`, since a checkpoint is about to be saved."""
         self.settle()
         self._agreed = self._agreed._replace(checkpoint_due=False)
 

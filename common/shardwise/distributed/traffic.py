@@ -14,13 +14,13 @@ _shared: shared_memory.SharedMemory | None = None
 
 
 def use_shared_memory(wanted: bool) -> None:
-    """All ranks say the same. Without it, the collectives are torch.distributed's."""
+    """Choose between shared memory and torch.distributed for the collectives. All ranks must choose alike."""
     global _shared
     _shared = shared_memory.connect() if wanted else None
 
 
 def bytes_sent() -> int:
-    """Since the process started. Payload only: headers are the network's."""
+    """Return the payload bytes that this rank has sent since it started."""
     return round(_sent)
 
 

@@ -1,4 +1,4 @@
-"""Ranks that mpirun or srun started. Their variables are translated into those that torchrun would have set."""
+"""Finds a launch by mpirun or srun, and translates its variables into those that torchrun would have set."""
 
 import os
 import re
@@ -27,6 +27,8 @@ _PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing conne
 
 @dataclass(frozen=True)
 class ClusterLaunch:
+    """A launch by mpirun or srun."""
+
     name: str
     rank_variable: str
     daemon: psutil.Process
@@ -35,7 +37,7 @@ class ClusterLaunch:
 
 
 def find_cluster_launch(environment: Mapping[str, str] = os.environ) -> ClusterLaunch | None:
-    """None unless this is one of several ranks of mpirun or srun."""
+    """Return the launch if this is one of several ranks of mpirun or srun, else None."""
     found = next((row for row in _VARIABLES if all(key in environment for key in row[1:])), None)
     if found is None or environment[found[2]] == "1":
         return None
@@ -66,7 +68,7 @@ def find_cluster_launch(environment: Mapping[str, str] = os.environ) -> ClusterL
 
 
 def has_variable(process: psutil.Process, name: str) -> bool:
-    """Whether it started with it. Another user's process, or one that has ended, counts as not."""
+    """Return whether a process started with this environment variable; False if it has ended or is another user's."""
     try:
         return name in process.environ()
     except psutil.Error:
@@ -74,16 +76,16 @@ def has_variable(process: psutil.Process, name: str) -> bool:
 
 
 def _daemon(rank_variable: str) -> psutil.Process:
-    """The nearest process above that is not a rank's own wrapper script."""
+    """Return the nearest ancestor process that is not a rank's own wrapper script."""
     own = psutil.Process()
     return next((process for process in own.parents() if not has_variable(process, rank_variable)), own)
 
 
 def _tasks_by_node(counts: str) -> list[str]:
-    """From Slurm's "4(x2),3"."""
+    """Expand Slurm's "4(x2),3" into each node's number of tasks."""
     return [tasks for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
 
 
 def _first_host(nodes: str) -> str:
-    """From Slurm's "gpu[07-09,12],big1"."""
+    """Return the first host of a Slurm list such as "gpu[07-09,12],big1"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed config, and holds it to what keeps the result the same."""
+"""Reads a DeepSpeed config, and refuses or leaves out the settings that would change the result."""
 
 import logging
 from collections.abc import Collection, Mapping

@@ -37,6 +37,8 @@ _SECTIONS = {"fsdp_config": "fsdp_", "deepspeed_config": "deepspeed_", "dynamo_c
 
 @dataclass(frozen=True)
 class Launcher:
+    """The program that started this process, with the flags and config file that it was given."""
+
     name: str = "python"
     processes: tuple[psutil.Process, ...] = ()
     """The launcher's processes above this one, nearest first."""
@@ -49,7 +51,7 @@ class Launcher:
     """A variable that it gives to its ranks, and to no other process."""
 
     def stated(self, key: str) -> tuple[Any, str] | None:
-        """A setting of `accelerate launch` and its source, if the user gave it. As there, a flag beats the file."""
+        """Return a setting of `accelerate launch` and its source, if the user gave it. A flag beats the file."""
         if key in self.flags:
             return self.flags[key], f"accelerate launch --{key}"
         for section in (self.file_settings, *(self.file_settings.get(name) or {} for name in _SECTIONS)):
@@ -66,7 +68,7 @@ class Launcher:
         return any(map(has_ended, self.processes))
 
     def workers(self) -> list[psutil.Process]:
-        """The ranks on this machine."""
+        """Return the processes of the ranks on this machine."""
         with suppress(psutil.Error):
             for parent in self.processes[:1]:
                 return [child for child in parent.children() if has_variable(child, self.rank_variable)]
@@ -78,13 +80,14 @@ class Launcher:
         return self.name in _PROGRAMS.values()
 
     def died_before_it_was_seen(self) -> bool:
-        """Whether init has already adopted this worker, or the inner one of DeepSpeed's two launchers."""
+        """Return whether the launcher died so early that init adopted this worker, or DeepSpeed's inner launcher."""
         if self.name == "deepspeed" and len(self.processes) == 1:
             return self.processes[0].ppid() == 1 and os.getsid(self.processes[0].pid) != os.getsid(1)
         return not self.processes and "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() == 1
 
 
 def has_ended(process: psutil.Process) -> bool:
+    """Return whether a process has exited, counting zombies."""
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -96,7 +99,7 @@ def local_rank() -> int:
 
 
 def several_machines() -> bool:
-    """Going by the launch, so that two launchers count as two machines wherever they run."""
+    """Return whether the job spans machines. Two launchers count as two machines wherever they run."""
     told = "LOCAL_WORLD_SIZE" in os.environ or "LOCAL_SIZE" in os.environ
     return told and int(os.environ.get("WORLD_SIZE", 1)) > local_ranks()
 
@@ -107,6 +110,7 @@ def machine_name() -> str:
 
 @cache
 def find_launcher() -> Launcher:
+    """Find the launcher among this process's ancestors, and read its settings."""
     found = [(process, *program) for process in psutil.Process().parents() if (program := _program(process))]
     if not found and "LOCAL_RANK" not in os.environ and (cluster := find_cluster_launch()):
         os.environ.update(cluster.environment)
@@ -137,7 +141,7 @@ def find_launcher() -> Launcher:
 
 
 def _program(process: psutil.Process) -> tuple[str, list[str]] | None:
-    """The launcher that a Python process is running, with its arguments."""
+    """Return the name and arguments of the launcher that a process runs, or None."""
     try:
         words = process.cmdline()
     except psutil.Error:  # another user's process, or one that has just ended

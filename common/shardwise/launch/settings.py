@@ -9,7 +9,7 @@ from shardwise.errors import ShardwiseError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-
+# The names of the settings, as error messages show them.
 BATCH = "the batch size"
 MICRO_BATCH = "the micro-batch size"
 ACCUMULATION = "accumulation"
@@ -27,6 +27,7 @@ class AgreedSettings:
         self._settings: dict[str, list[tuple[Any, str]]] = defaultdict(list)
 
     def add(self, setting: str, value: Any, source: str) -> None:
+        """Record a source's value, and refuse it if an earlier one differs. None and "auto" state nothing."""
         if value is None or value == "auto":
             return
         for earlier, earlier_source in self._settings[setting]:
@@ -42,6 +43,7 @@ class AgreedSettings:
 
 
 def contradiction(setting: str, first: str, second: str) -> ShardwiseError:
+    """Return the error for two sources that disagree on a setting."""
     return ShardwiseError(
         f"Two sources disagree on {setting}: {first}, but {second}. "
         "State it in one place, and leave it out of the other."

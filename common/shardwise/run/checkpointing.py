@@ -1,4 +1,4 @@
-"""A run's saved past: resuming from it, adding to it, and keeping the best model."""
+"""Resumes a run, saves its checkpoints, and keeps model.safetensors at the best epoch."""
 
 import logging
 from dataclasses import asdict
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """All ranks call every method."""
+    """Restores and saves one run's checkpoints. All ranks call every method."""
 
     def __init__(self, folder: RunFolder, config: RunConfig, backend: Backend, state: TrainingState) -> None:
         self._folder, self._config, self._backend, self._state = folder, config, backend, state
@@ -50,16 +50,18 @@ class Checkpointer:
         return progress
 
     def repair(self, progress: Progress) -> None:
-        """Make the folder fit the checkpoint that was restored."""
+        """Make the folder fit the restored checkpoint: set newer, damaged ones aside, and repair the model file."""
         if latest := self.latest:
             on_main_rank(lambda: self._store.set_aside_after(latest))
         if progress.best:
             repair_model(self._folder, progress.best)
 
     def has(self, progress: Progress) -> bool:
+        """Return whether this position is saved already."""
         return self.latest is not None and self.latest.name == progress.checkpoint
 
     def save(self, progress: Progress) -> None:
+        """Save a checkpoint, export the model if it is the best, and remove old checkpoints."""
         header = {"epochs": self._config.epochs, "progress": asdict(progress)}
         self._store.save(progress.checkpoint, lambda writer: header | self._state.write(writer), self._folder.record)
         self.latest = self._store.folder / progress.checkpoint

@@ -29,7 +29,7 @@ class _Screen(logging.Handler):
 
 
 def start_logging(is_main: Callable[[], bool]) -> None:
-    """Rank 0 speaks for all. The others report only errors, and data that it fell to them to prepare."""
+    """Send log records to the screen: all of rank 0's, and the other ranks' errors and data preparation."""
 
     def is_shown(record: logging.LogRecord) -> bool:
         return is_main() or record.levelno >= logging.ERROR or record.name.startswith("shardwise.data")
@@ -45,6 +45,7 @@ def start_logging(is_main: Callable[[], bool]) -> None:
 
 
 def log_to_file(path: Path) -> None:
+    """Send log records to a file too, starting with those held back so far."""
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     _to_file.setTarget(handler)
@@ -52,6 +53,8 @@ def log_to_file(path: Path) -> None:
 
 
 class ProgressDisplay:
+    """A progress bar on a terminal, and elsewhere a line every few seconds."""
+
     def __init__(self, first_step: int, total_steps: int, epochs: int) -> None:
         self._first_step, self._total_steps, self._epochs = first_step, total_steps, epochs
         self._started = self._last_line = time.monotonic()

@@ -1,4 +1,4 @@
-"""A recipe's process, from its flags to its exit status."""
+"""Runs a recipe's `main`: parses its flags, reports a failure once for all ranks, and exits."""
 
 import atexit
 import logging
@@ -18,6 +18,11 @@ from shardwise.launch.launcher import find_launcher, local_rank, several_machine
 from shardwise.run.console import start_logging
 from shardwise.run.stopping import Stop, another_rank_ends, follow_launcher, follow_other_ranks, lost_contact
 from shardwise.utils.host import before_heavy_imports
+
+_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
+_SECONDS_FOR_RANK_0_TO_REPORT = 20  # it has most likely met the same error
+
+logger = logging.getLogger(__name__)
 
 
 def run_recipe[Config: RunConfig](main: Callable[[Config], None], config_type: type[Config]) -> NoReturn:
@@ -49,7 +54,7 @@ def run_recipe[Config: RunConfig](main: Callable[[Config], None], config_type: t
 
 
 def leave_process_group(status: int) -> NoReturn:
-    """gloo's threads outlive a group that FSDP or DeepSpeed still holds, and can abort Python as it shuts down."""
+    """Destroy the process group and exit at once: gloo's threads can outlive it, and abort Python's shutdown."""
     import torch.distributed as dist
 
     dist.destroy_process_group()
@@ -58,20 +63,15 @@ def leave_process_group(status: int) -> NoReturn:
 
 
 def _exit(status: int) -> NoReturn:
-    """Skip Python's clean-up, which can wait for ever on a collective that another rank will not join."""
+    """Exit without Python's clean-up, which can wait for ever on a collective that another rank will not join."""
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)
 
 
-_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
-_SECONDS_FOR_RANK_0_TO_REPORT = 20  # it has most likely met the same error
-
-logger = logging.getLogger(__name__)
-
-
 def report_once(error: Exception) -> None:
+    """Log an error, unless another rank has failed first."""
     if not _is_first_to_fail():
         return
     rank = os.environ.get("RANK", "0")
@@ -86,7 +86,7 @@ def report_once(error: Exception) -> None:
 
 
 def _is_first_to_fail() -> bool:
-    """Ranks that are not first linger, since their exit would make the launcher kill the one that is reporting."""
+    """Return whether to report. Later ranks linger, or their exit would make the launcher kill the reporting one."""
     dist = sys.modules.get("torch.distributed")  # an error in the options comes before torch is imported
     if not dist or not dist.is_initialized():
         return not local_rank() or not another_rank_ends(find_launcher(), _SECONDS_FOR_RANK_0_TO_REPORT)
@@ -103,7 +103,7 @@ def _is_first_to_fail() -> bool:
 
 
 def _count_failure() -> int:
-    """With stderr shut, since a store that has gone makes torch print a C++ stack."""
+    """Count this failure in the store, with stderr shut: a store that has gone makes torch print a C++ stack."""
     import torch.distributed as dist
 
     stderr = os.dup(2)

@@ -1,4 +1,4 @@
-"""Which changes leave a run the same experiment."""
+"""Compares run records, to tell whether a launch continues the same experiment, and names what differs."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,7 @@ _MAY_CHANGE = {
     *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("data.path", "data.download", "data.workers"),
 }
+_LONGEST_LIST_SHOWN = 8
 
 
 def check_same_experiment(
@@ -75,16 +76,13 @@ def _continues(key: str, before: Any, now: Any) -> bool:
 
 
 def _last_folders(path: str) -> tuple[str, ...]:
-    """Enough of a path to name a run, down to one of its checkpoints."""
+    """Return enough of a path to name a run, down to one of its checkpoints."""
     parts = tuple(part for part in Path(path).parts if part not in ("checkpoints", "model.safetensors"))
     return parts[-2:]
 
 
-_LONGEST_LIST_SHOWN = 8
-
-
 def flatten(values: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
-    """Under dotted keys. A mapping below `depth` is one setting, so that an entry which it lacks is a difference."""
+    """Yield values under dotted keys. A mapping below `depth` stays one value, so a missing entry is a difference."""
     for key, value in values.items():
         if depth and isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key}.", depth - 1)
@@ -93,7 +91,7 @@ def flatten(values: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterato
 
 
 def first_difference(key: str, one: Any, other: Any) -> tuple[str, Any, Any]:
-    """What to show of two values that differ. Of long lists, their lengths or the first entries that differ."""
+    """Return the key and two differing values to show. Of long lists: their lengths, or the first unequal entries."""
     if not (isinstance(one, list) and isinstance(other, list)) or max(len(one), len(other)) <= _LONGEST_LIST_SHOWN:
         return key, one, other
     if len(one) != len(other):
@@ -103,7 +101,7 @@ def first_difference(key: str, one: Any, other: Any) -> tuple[str, Any, Any]:
 
 
 def with_later_options(config: dict[str, Any], options: Iterable[str]) -> dict[str, Any]:
-    """A release from before one of `options`, such as the sorter, ran as its default in `RunConfig` does."""
+    """Add the `options` that a stored config predates, such as the sorter, with their defaults in `RunConfig`."""
     if not (later := set(options) - config.keys()):
         return config
     return config | {key: default for key, default in RunConfig().resolved().items() if key in later}

@@ -23,12 +23,14 @@ from shardwise.utils.files import write_json, write_text
 
 
 def new_folder_name(recipe: str, launcher: psutil.Process) -> Path:
-    """Named after the launcher, so that workers which it restarts find the same folder and resume."""
+    """Name a run folder after the launcher, so that workers which it restarts find the same folder and resume."""
     started = time.strftime("%Y%m%d-%H%M%S", time.localtime(launcher.create_time()))
     return Path("runs", f"{recipe}-{started}-{launcher.pid}")
 
 
 class RunFolder:
+    """The files of one run, and the lock that keeps a second job out."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -47,7 +49,7 @@ class RunFolder:
         return any(path.is_file() for path in (self.record, self.metrics, self.summary))
 
     def is_in_use(self) -> bool | None:
-        """Whether a job holds the folder; None if the file system cannot say. Only asks, so no job is refused."""
+        """Return whether a job holds the folder, or None if the file system cannot say. This takes no lock."""
         if self._lock and not self._lock.closed:  # closing a second handle would drop this process's lock
             return True
         try:
@@ -90,13 +92,13 @@ class RunFolder:
         return _read_json(self.summary) if self.summary.exists() else {}
 
     def intact_summary(self) -> dict[str, Any]:
-        """The summary, or nothing if it is damaged: a run writes it anew from its checkpoints."""
+        """Read the summary, or nothing if it is damaged: a run writes it anew from its checkpoints."""
         with suppress(ShardwiseError):
             return self.read_summary()
         return {}
 
     def read_about(self) -> dict[str, Any]:
-        """The recipe, its config and what it exported; nothing if this is no run. A checkpoint has a spare copy."""
+        """Read run.json, or a checkpoint's copy of it: the recipe, config and exports. Empty if this is no run."""
         try:
             about = _read_json(self.record) if self.record.exists() else self._from_newest_checkpoint(self.record.name)
         except ShardwiseError:
@@ -115,6 +117,7 @@ class RunFolder:
         return _read(self._launch, parse_yaml) if self._launch.exists() else {}
 
     def write_records(self, record: dict[str, Any], launch: dict[str, Any]) -> None:
+        """Write run.json, config.yaml and launch.yaml."""
         write_json(self.record, {"format": FORMAT, **record})
         write_text(self._config, yaml.safe_dump(record["config"], sort_keys=False, allow_unicode=True))
         write_text(self._launch, yaml.safe_dump(launch, sort_keys=False, allow_unicode=True))
@@ -126,7 +129,7 @@ class RunFolder:
         return {}
 
     def _take_lock(self) -> None:
-        """The system drops the lock with the process, so a killed job leaves none behind."""
+        """Lock the folder. The system drops the lock with the process, so a killed job leaves none behind."""
         if self._lock:
             return
         self.path.mkdir(parents=True, exist_ok=True)

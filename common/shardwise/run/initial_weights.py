@@ -1,4 +1,4 @@
-"""What --init_from names: a safetensors file, a checkpoint, or a run folder."""
+"""Loads and identifies what --init_from names: a safetensors file, a checkpoint, or a run folder."""
 
 import logging
 from pathlib import Path
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class InitialWeights:
-    """A run folder stands for its best weights or, until it has any, for its newest checkpoint."""
+    """The weights to start from. A run folder means its best weights or, until it has any, its newest checkpoint."""
 
     def __init__(self, given: Path) -> None:
         self._path = given / MODEL_FILE if (given / MODEL_FILE).exists() else given
@@ -33,7 +33,7 @@ class InitialWeights:
             self._run = RunFolder(given.parent)
 
     def describe(self) -> dict[str, Any]:
-        """The recipe that trained them, its config and what it exported; nothing if that is not known."""
+        """Return the recipe that trained the weights, its config and its exports; nothing if they are not known."""
         return read_description(self._path) if self._is_file else self._run.read_about()
 
     def identify(self) -> dict[str, str]:
@@ -46,7 +46,7 @@ class InitialWeights:
         return marks
 
     def load(self, backend: Backend) -> None:
-        """All ranks call this."""
+        """Load the weights into the model. All ranks call this."""
         source, tensors = self._open()
         check_weights(backend, tensors, source)
         read_weights(backend, tensors)

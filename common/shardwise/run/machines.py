@@ -1,4 +1,4 @@
-"""What ranks on several machines must have in common, checked before they train."""
+"""Checks that ranks on several machines share their settings and run folder, and notices when a machine is lost."""
 
 import logging
 import os
@@ -22,10 +22,15 @@ from shardwise.run.stopping import abandon, lost_contact
 # Each machine may keep its own copy of a file anywhere: contents are compared, through the backend and the identity.
 _OWN_TO_A_MACHINE = {"data.path", "data.download", "data.workers", "deepspeed_config", "time_limit"}
 _SECONDS_FOR_A_FILE_TO_APPEAR = 30
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}  # lost after 35 seconds of silence
+_SECONDS_TO_CONNECT = 60
+_SECONDS_TO_FAIL_UNAIDED = 10
+
+logger = logging.getLogger(__name__)
 
 
 def check_same(what: str, values: dict[str, Any]) -> None:
-    """Refuse on all ranks, naming what the first rank that differs has in place of rank 0's."""
+    """Refuse on all ranks if `values` differ between them, and name the first rank that differs from rank 0."""
     if not several_machines():
         return
     own = {key: value for key, value in flatten(values) if key not in _OWN_TO_A_MACHINE}
@@ -64,7 +69,7 @@ def _first_complaint(own: str) -> str:
 
 
 def _put(probe: Path) -> list[Path]:
-    """Returns the folders that had to be made, innermost first."""
+    """Create the file, and return the folders that had to be made, innermost first."""
     missing = list(takewhile(lambda folder: not folder.exists(), probe.parents))
     probe.parent.mkdir(parents=True, exist_ok=True)
     probe.touch()
@@ -90,15 +95,11 @@ def _appears(probe: Path) -> bool:
     return True
 
 
-_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}  # lost after 35 seconds of silence
-_SECONDS_TO_CONNECT = 60
-_SECONDS_TO_FAIL_UNAIDED = 10
-
-logger = logging.getLogger(__name__)
-
-
 class Keepalive:
-    """All ranks make one together. On one machine it does nothing."""
+    """TCP connections from rank 0 to the others, which end the job when a machine dies or is cut off.
+
+    All ranks create it together. On one machine it does nothing.
+    """
 
     def __init__(self) -> None:
         self._peers: dict[socket.socket, str] = {}
@@ -120,7 +121,7 @@ class Keepalive:
         threading.Thread(target=self._watch, name="keepalive", daemon=True).start()
 
     def release(self) -> None:
-        """Say that this rank may now exit. Without it, its exit ends the others."""
+        """Tell the peers that this rank may now exit. Otherwise its exit ends them."""
         self._released = True
         for connection in self._peers:
             with suppress(OSError):

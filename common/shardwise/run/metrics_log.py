@@ -1,4 +1,4 @@
-"""metrics.jsonl."""
+"""Reads and writes a run's logs of JSON rows: metrics.jsonl and times.jsonl."""
 
 import json
 import time
@@ -10,6 +10,7 @@ from typing import Any
 from shardwise.utils.files import write_text
 
 _BYTES_AT_ONCE = 2**16
+_SECONDS_BETWEEN_ROWS = 1.0
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -17,7 +18,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def iter_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Every whole row. A kill can leave the last one torn."""
+    """Yield every whole row. A kill can leave the last one torn."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -26,7 +27,7 @@ def iter_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _parse(lines: list[bytes]) -> list[Any]:
-    """One call for many lines is several times faster than a call for each."""
+    """Parse the lines in one call if all are valid, which is several times faster, and else skip the bad ones."""
     with suppress(ValueError, RecursionError):
         return json.loads(b"[" + b",".join(lines) + b"]")
     rows = []
@@ -37,7 +38,7 @@ def _parse(lines: list[bytes]) -> list[Any]:
 
 
 class RowWriter:
-    """Starts the file with the rows that are kept, and hands each further one to the system at once."""
+    """Rewrites a file with the `kept` rows, and then appends rows, flushing each."""
 
     def __init__(self, path: Path, kept: Iterable[dict[str, Any]]) -> None:
         write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
@@ -48,14 +49,13 @@ class RowWriter:
 
 
 def rows_up_to(path: Path, step: int, epochs_done: int) -> Iterator[dict[str, Any]]:
-    """Without those that a run resumed there is about to write again."""
+    """Yield the rows up to a checkpoint, without those that a run resumed from it will write again."""
     return (row for row in iter_rows(path) if row["step"] <= step and ("loss" in row or row["epoch"] <= epochs_done))
 
 
-_SECONDS_BETWEEN_ROWS = 1.0
-
-
 class Timeline:
+    """Writes times.jsonl: the seconds that the run had taken at a step, summed over its launches."""
+
     def __init__(self, path: Path, resumed_step: int) -> None:
         kept = [row for row in read_rows(path) if resumed_step and row["step"] <= resumed_step]
         kept = kept or [{"step": resumed_step, "seconds": 0.0}]

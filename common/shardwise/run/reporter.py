@@ -1,4 +1,4 @@
-"""Tells the user, and the run folder, how training goes."""
+"""Reports a run's progress: on the screen, in its logs, summary.json and curves.png, and to trackers."""
 
 import logging
 import time
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Reporter:
-    """All ranks may call every method; rank 0 writes."""
+    """Logs steps and validation results, and writes the summary. All ranks may call every method; rank 0 writes."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Reporter:
         self._trackers.log(row)
 
     def flush(self) -> None:
-        """A checkpoint must not reach the disk ahead of the rows that lead up to it."""
+        """Flush the metrics to disk, so that no checkpoint gets there ahead of the rows that lead up to it."""
         if self._display:
             self._timeline.note(self._progress.step)
             flush_to_disk(self._folder.metrics)
@@ -115,6 +115,7 @@ class Reporter:
 
 
 def plot_curves(rows: list[dict[str, Any]], path: Path) -> None:
+    """Write a PNG of the training loss, the validation metrics and the learning rate."""
     from matplotlib.figure import Figure
 
     validation = [key for key in dict.fromkeys(key for row in rows for key in row) if key.startswith("val/")]

@@ -83,12 +83,12 @@ class Run:
         self._registered[name] = owner
 
     def inherited(self) -> dict[str, Any]:
-        """What was given as `export` with the weights that this run will resume or start from; else nothing."""
+        """Return what was given as `export` with the weights that this run will resume or start from; else nothing."""
         source = self._config.init_from
         return on_main_rank(lambda: self._folder.read_about() or (InitialWeights(source).describe() if source else {}))
 
     def has_weights(self) -> bool:
-        """Whether `start` will load a checkpoint or `init_from`, so that the model needs no weights of its own."""
+        """Return whether `start` will load a checkpoint or `init_from`, so the model needs no weights of its own."""
         return on_main_rank(lambda: bool(self._config.init_from or CheckpointStore(self._folder.checkpoints).paths()))
 
     def start(self, data: str = "", identity: Mapping[str, Any] = {}, export: Mapping[str, Any] = {}) -> None:
@@ -160,7 +160,7 @@ class Run:
     # Training
 
     def epochs(self) -> Iterator[int]:
-        """The epochs that remain, counted from 1. Each ends in a checkpoint."""
+        """Yield the epochs that remain, counted from 1. Each ends in a checkpoint."""
         progress, patience = self.progress, self._config.patience or math.inf
         if progress.ended:
             logger.info("The recipe ended training after epoch %d, so no further one is run.", progress.epochs_done)
@@ -175,7 +175,7 @@ class Run:
                 self._stop("stopped", 0, "Stopped as asked")
 
     def batches(self, loader: ShardedLoader) -> Iterator[Any]:
-        """This rank's micro-batches of what remains of the epoch."""
+        """Yield this rank's micro-batches of what remains of the epoch."""
         loader.set_epoch(self.progress.epochs_done, self.progress.batches_done)
         self._accelerator.backend.model.train()
         self._timer.start_step()
@@ -228,7 +228,7 @@ class Run:
     # Evaluation
 
     def evaluate(self, loader: ShardedLoader, measure: Measure) -> dict[str, float]:
-        """The mean over all samples of what `measure` returns as means over a micro-batch, and the `samples` count.
+        """Average `measure`, which returns means over a micro-batch, over all samples, and add their count `samples`.
 
         Where the data set has `targets_per_sample`, the means and the count are over targets.
         """
@@ -349,7 +349,7 @@ class Run:
 def _evaluate(
     accelerator: Accelerator, loader: ShardedLoader, measure: Measure, after_micro_batch: Callable[[], None]
 ) -> dict[str, float]:
-    """All ranks call this, and get the same means and the count, as `samples`."""
+    """Return the means of `measure` and their count, as `samples`. All ranks call this, and get the same."""
     model = accelerator.backend.model
     was_training = model.training
     model.eval()

@@ -23,7 +23,7 @@ BEFORE_ABANDONING: list[Callable[[], None]] = []
 
 
 class Stop(SystemExit):
-    """Leaves the recipe's loops on all ranks at once."""
+    """An exception that leaves the recipe's loops, raised on all ranks at once."""
 
     def __init__(self, status: str, code: int) -> None:
         super().__init__(code)
@@ -70,7 +70,7 @@ def follow_launcher(launcher: Launcher) -> None:
 
 
 def another_rank_ends(launcher: Launcher, seconds: float) -> bool:
-    """Wait for that on this machine. Most launchers then end the other ranks themselves, but mpirun does not."""
+    """Wait up to `seconds` for a rank on this machine to exit. Most launchers then end the rest; mpirun does not."""
     deadline = time.monotonic() + seconds
     while len(launcher.workers()) >= local_ranks() or not launcher.processes:
         if time.monotonic() > deadline:
@@ -80,6 +80,7 @@ def another_rank_ends(launcher: Launcher, seconds: float) -> bool:
 
 
 def lost_contact(peer: str = "another rank") -> str:
+    """Return the message for a rank whose peer has gone."""
     return (
         f"Rank {os.environ.get('RANK', 0)} lost contact with {peer}, which has died or been cut off. "
         "The same --output resumes from the last checkpoint."

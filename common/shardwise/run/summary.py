@@ -1,4 +1,4 @@
-"""What a run says of itself: its opening lines, launch.yaml and summary.json."""
+"""Describes a run's set-up and cost, for its opening lines, launch.yaml and summary.json."""
 
 import platform
 import resource
@@ -19,7 +19,7 @@ _LIBRARIES = ("shardwise", "torch", "accelerate", "deepspeed", "neuraloperator",
 
 
 def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
-    """What the run really got, read from the prepared objects and not from the config."""
+    """Describe the backend, precision and sizes, read from the prepared objects and not from the config."""
     device, backend, plan = accelerator.device, accelerator.backend, accelerator.loaders[0].plan
     return {
         "backend": backend.name,
@@ -40,6 +40,7 @@ def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
 
 
 def opening_lines(accelerator: Accelerator, setup: dict[str, Any], epochs: int, data: str, output: Path) -> list[str]:
+    """Return the lines that a run prints as it starts."""
     loader = accelerator.loaders[0]
     extras = [name.replace("_", " ") for name in ("activation_checkpointing", "compiled") if setup[name]]
     stages = f" of {setup['pipeline_stages']} stage(s)" if accelerator.backend.is_pipeline else ""
@@ -57,6 +58,7 @@ def opening_lines(accelerator: Accelerator, setup: dict[str, Any], epochs: int, 
 
 
 def describe_launch(accelerator: Accelerator) -> dict[str, Any]:
+    """Return the contents of launch.yaml."""
     launcher = accelerator.launcher
     return {
         "launcher": launcher.name,
@@ -70,11 +72,13 @@ def describe_launch(accelerator: Accelerator) -> dict[str, Any]:
 
 
 def measure_rank(accelerator: Accelerator) -> dict[str, Any]:
+    """Return this rank's peak memory, and its seconds in each phase."""
     seconds = {phase: round(spent, 4) for phase, spent in accelerator.clock.seconds.items()}
     return {"peak_memory_bytes": peak_memory_bytes(accelerator.device), "seconds": seconds}
 
 
 def cost_line(summary: dict[str, Any]) -> str:
+    """Format a summary's speed, memory, traffic and time by phase."""
     phases = ", ".join(f"{phase.replace('_', ' and ')} {spent:.1f} s" for phase, spent in summary["seconds"].items())
     memory = " / ".join(f"{rank['peak_memory_bytes'] / 2**30:.2f}" for rank in summary["ranks"][:8])
     sent = f"; {summary['bytes_sent_per_step']:,} bytes sent a step" if summary["bytes_sent_per_step"] else ""
@@ -95,7 +99,7 @@ def _git_commit(folder: Path) -> str | None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """The most that this rank has allocated on its GPU or, on a CPU, held resident."""
+    """Return the most that this rank has allocated on its GPU or, on a CPU, held resident."""
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device)
     if sys.platform == "linux":  # where getrusage would count the parent's peak too

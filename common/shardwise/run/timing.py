@@ -1,4 +1,4 @@
-"""How fast the run goes, and what follows from that: when a checkpoint is due, and when time runs out."""
+"""Times and profiles a run's steps."""
 
 import logging
 import os
@@ -17,9 +17,14 @@ from shardwise.distributed.collectives import rank
 _SLOW_STEP_SECONDS = 0.5
 _SECONDS_TO_EXIT = 3
 _ASSUMED_BYTES_PER_SECOND = 200e6
+_STEPS_TO_WARM_UP = 2
+
+logger = logging.getLogger(__name__)
 
 
 class StepTimer:
+    """Times steps and saves, to give the run's speed and to say when a checkpoint is due or time runs out."""
+
     def __init__(self, config: RunConfig, launched_at: float, checkpoint_bytes: int) -> None:
         self._deadline = launched_at + float(config.time_limit or "inf")
         self._checkpoint_interval = 60 * config.checkpoint_minutes
@@ -51,7 +56,7 @@ class StepTimer:
 
     @property
     def samples_per_second(self) -> float | None:
-        """Leaves out the first step, which compiles and allocates, unless it is the only one."""
+        """The speed without the first step, which compiles and allocates, unless that is the only one."""
         return self._steps[-1][0] / self._steps[-1][1] if self._steps else None
 
     @property
@@ -67,13 +72,8 @@ class StepTimer:
         return time.time() + 2 * (self._last_seconds + self._save_seconds) + _SECONDS_TO_EXIT >= self._deadline
 
 
-_STEPS_TO_WARM_UP = 2
-
-logger = logging.getLogger(__name__)
-
-
 class Profiling:
-    """Leaves out a launch's first steps, which compile and allocate."""
+    """Writes a torch.profiler trace of `steps` steps, after a launch's first ones, which compile and allocate."""
 
     def __init__(self, steps: int | None, folder: Path, device: torch.device) -> None:
         self._steps, self._path, self._done = steps, folder / f"profile/rank{rank()}.pt.trace.json", 0

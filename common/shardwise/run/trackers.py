@@ -20,13 +20,14 @@ logger = logging.getLogger(__name__)
 
 
 def require_installed(names: Sequence[str]) -> None:
+    """Refuse a tracker whose package is not installed."""
     for name in names:
         if not find_spec(name):
             raise ShardwiseError(f"--log_with {name} needs a package that is not installed: pip install {name}")
 
 
 class Trackers:
-    """For rank 0. One that cannot start is an error; one that fails later is dropped, and training goes on."""
+    """Sends rank 0's rows to trackers. One that cannot start is an error; one that fails later is dropped."""
 
     def __init__(self, names: Sequence[str], folder: Path, about: Mapping[str, Any], resumed_step: int) -> None:
         self._folder, self._project, self._step = folder.resolve(), f"shardwise-{about['recipe']}", resumed_step
