@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardwise.errors import ShardwiseError
 
-STARTER = Path(__file__).parent / "starter"
+STARTER = Path(__file__).parents[1] / "starter"
 
 
 def copy_starter_files(folder: Path) -> None:
