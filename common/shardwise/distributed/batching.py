@@ -32,6 +32,13 @@ class MicroBatch:
     """The terms of its mean loss: its samples or, where samples differ in length, their targets."""
     batch_weight: int
     unit: UnitPart | None = None
+    offset: int = 0
+    """The place of its first sample in the global batch."""
+    is_first: bool = True
+    has_dummies: bool = False
+    """Whether some rank runs a dummy batch for this global batch."""
+    key: tuple[int, int, int] = (0, 0, 0)
+    """The numbers of its loader, epoch and global batch, which are the same on every backend."""
 
     @property
     def share(self) -> float:
@@ -83,8 +90,17 @@ class BatchPlan:
         for part in range(rank, rounds * self.processes, self.processes):
             start = part * size + min(part, larger)
             indices = batch[start : start + size + (part < larger)]
-            is_last = part // self.processes == rounds - 1
-            yield MicroBatch(indices or batch[:1], len(indices), len(batch), is_last, weigh(indices), total)
+            yield MicroBatch(
+                indices or batch[:1],
+                samples=len(indices),
+                batch_samples=len(batch),
+                is_last=part // self.processes == rounds - 1,
+                weight=weigh(indices),
+                batch_weight=total,
+                offset=start if len(indices) else 0,
+                is_first=part < self.processes,
+                has_dummies=not size,
+            )
 
     def _rounds(self, samples: int) -> int:
         return ceil(samples / (self.processes * self.micro_batch_limit))
