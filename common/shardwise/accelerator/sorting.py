@@ -60,17 +60,18 @@ class Sorting:
         if self.takes_gradients:
             self.sorter.attach(model)
 
-    def batches(self, epoch: int, first: int, plan: BatchPlan, replica: int) -> list[list[MicroBatch]]:
-        """Return a replica's micro-batches for each batch of the epoch, from batch `first` on."""
-        steps = (self.sorter.plan(epoch, number) for number in range(first, self.sorter.units.steps))
+    def cut(self, key: tuple[int, int, int], plan: BatchPlan, replica: int) -> tuple[Sequence[int], list[MicroBatch]]:
+        """Return the batch that `key` names, and a replica's micro-batches of it."""
+        step = self.sorter.plan(*key[1:])
         if self.takes_gradients:
-            return [list(self._unit_by_unit(step, plan)) for step in steps]
-        return [list(plan.cut(step.batch, replica, self.sorter.weight)) for step in steps]
+            return step.batch, list(self._unit_by_unit(step, plan, key))
+        return step.batch, list(plan.cut(step.batch, replica, self.sorter.weight, key))
 
-    def _unit_by_unit(self, step: Step, plan: BatchPlan) -> Iterator[MicroBatch]:
+    def _unit_by_unit(self, step: Step, plan: BatchPlan, key: tuple[int, int, int]) -> Iterator[MicroBatch]:
         """Cut a step so that no micro-batch mixes units. A unit over the limit is cut as a one-process batch is."""
         batch, turns, alone = step.batch, step.turns, replace(plan, processes=1)
-        total = self.sorter.weight(batch)
+        total, places = self.sorter.weight(batch), {index: place for place, index in enumerate(batch)}
+        units = len(batch) if self.unit == "example" else sum(map(bool, step.by_worker))
         for turn, unit in enumerate(turns):
             for piece in alone.cut(unit or batch[:1], 0, self.sorter.weight):
                 yield MicroBatch(
@@ -81,6 +82,10 @@ class Sorting:
                     weight=piece.weight if unit else 0,
                     batch_weight=total,
                     unit=UnitPart(step, turn, piece.share, piece.is_last),
+                    offset=places[piece.indices[0]],
+                    is_first=piece.is_first and turn == 0,
+                    has_dummies=units < len(turns) * plan.processes,
+                    key=key,
                 )
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,35 +17,47 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP} i
 
 
 class WorkerPool:
-    """Reads `source[request]` for a list of requests, in order, with the worker settings of a user's DataLoader."""
+    """Runs passes through a new DataLoader that has the worker settings of a script's own, `like`."""
 
-    def __init__(self, source: Any, like: DataLoader, device: torch.device) -> None:
-        self._requests: list[Any] = []
+    def __init__(self, like: DataLoader, device: torch.device | None, **arguments: Any) -> None:
         self._is_reading = False
         self._new_loader = partial(
             DataLoader,
-            source,
-            batch_size=None,
-            collate_fn=_unchanged,
             num_workers=like.num_workers,
             prefetch_factor=like.prefetch_factor,
             multiprocessing_context=like.multiprocessing_context or (_start_method() if like.num_workers else None),
             timeout=like.timeout,
-            pin_memory=device.type != "cpu",
+            pin_memory=like.pin_memory if device is None else device.type != "cpu",
             worker_init_fn=partial(_start_worker, like.worker_init_fn, os.getpid()),
-            generator=torch.Generator(),  # or starting a pass would draw from the stream that dropout uses
+            **arguments,
         )
-        self._loader = self._new_loader(sampler=self._requests, persistent_workers=like.persistent_workers)
+        self._is_persistent = like.persistent_workers
+        self._loader: DataLoader | None = None
+        self._requests = _Requests()
 
-    def read(self, requests: Sequence[Any]) -> Iterator[Any]:
-        if self._is_reading:  # a pass within a pass cannot share its workers
-            yield from _start(self._new_loader(sampler=requests))
+    def read(self, requests: Iterable[Any] | None = None, generator: torch.Generator | None = None) -> Iterator[Any]:
+        """Yield `dataset[request]` for each request or, without any, a stream's batches. `generator` seeds workers."""
+        generator = generator or torch.Generator()  # or starting a pass would draw from the stream that dropout uses
+        if self._is_reading or not self._is_persistent:  # a pass within a pass cannot share its workers
+            yield from _start(self._new_loader(sampler=requests, generator=generator))
             return
-        self._requests[:], self._is_reading = requests, True
+        if self._loader is None:
+            sampler = None if requests is None else self._requests
+            self._loader = self._new_loader(sampler=sampler, generator=generator, persistent_workers=True)
+        self._requests.current, self._is_reading = requests or (), True
         try:
             yield from _start(self._loader)
         finally:
             self._is_reading = False
+
+
+class _Requests:
+    """A sampler that can be refilled, since a DataLoader's cannot be replaced."""
+
+    current: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.current)
 
 
 def _start_method() -> str | None:
@@ -75,5 +87,5 @@ def _start_worker(user_init: Callable[[int], None] | None, rank_pid: int, worker
         user_init(worker)
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch

@@ -53,6 +53,7 @@ class BatchPlan:
     processes: int
     micro_batch_limit: int
     limit_was_given: bool = field(default=False, compare=False)
+    """If not, the limit only describes a batch of the usual size, and a rank takes its part of any batch at once."""
 
     @classmethod
     def agreed(cls, batch_size: int, processes: int, settings: AgreedSettings, stages: int = 1) -> "BatchPlan":
@@ -61,7 +62,8 @@ class BatchPlan:
         limit, accumulation = settings.value(MICRO_BATCH), settings.value(ACCUMULATION)
         # Stages idle while a pipeline fills and drains; with four micro-batches each, for under a fifth of the time.
         rounds = accumulation or (4 * stages if stages > 1 else 1)
-        plan = cls(batch_size, processes, limit or ceil(batch_size / (processes * rounds)), bool(limit or accumulation))
+        even = max(1, ceil(batch_size / (processes * rounds)))
+        plan = cls(batch_size, processes, limit or even, bool(limit or accumulation))
         if accumulation not in (None, plan.accumulation):
             micro = f" with {limit} from {settings.source(MICRO_BATCH)}" if limit else ""
             raise contradiction(
@@ -83,9 +85,15 @@ class BatchPlan:
     def micro_batch_size(self) -> int:
         return ceil(self.batch_size / (self.processes * self.accumulation))
 
-    def cut(self, batch: Sequence[int], rank: int, weigh: Callable[[Sequence[int]], int] = len) -> Iterator[MicroBatch]:
+    def cut(
+        self,
+        batch: Sequence[int],
+        rank: int,
+        weigh: Callable[[Sequence[int]], int] = len,
+        key: tuple[int, int, int] = (0, 0, 0),
+    ) -> Iterator[MicroBatch]:
         """Yield one rank's micro-batches. All ranks get the same number, and their sizes differ by one at most."""
-        rounds, total = self._rounds(len(batch)), weigh(batch)
+        rounds, total = self._rounds(len(batch)) if self.limit_was_given else 1, weigh(batch)
         size, larger = divmod(len(batch), rounds * self.processes)
         for part in range(rank, rounds * self.processes, self.processes):
             start = part * size + min(part, larger)
@@ -100,12 +108,15 @@ class BatchPlan:
                 offset=start if len(indices) else 0,
                 is_first=part < self.processes,
                 has_dummies=not size,
+                key=key,
             )
 
     def _rounds(self, samples: int) -> int:
-        return ceil(samples / (self.processes * self.micro_batch_limit))
+        return max(1, ceil(samples / (self.processes * max(1, self.micro_batch_limit))))
 
     def __str__(self) -> str:
+        if not self.batch_size:
+            return f"as the loader makes it, divided among {self.processes} replica(s)"
         exact = self.micro_batch_size * self.processes * self.accumulation == self.batch_size
         return (
             f"{self.batch_size} = {self.processes} replica(s) x {self.accumulation} micro-batch(es) "
