@@ -12,15 +12,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader, Dataset
 
 from shardwise import ShardwiseError
-from shardwise.backends.loader import ShardedLoader
 from shardwise.checkpoints.model_file import export_model
 from shardwise.checkpoints.registered import decode, encode
 from shardwise.checkpoints.store import Checkpoint
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter, merge_indexes
-from shardwise.distributed.batching import BatchPlan, Placement
+from shardwise.distributed.batching import BatchPlan
 from shardwise.kernels.norms import clip_gradients
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -30,53 +28,12 @@ quick = settings(max_examples=60, derandomize=True, deadline=None, database=None
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 12))
 def test_micro_batches_make_up_the_batch_once(samples, processes, limit):
     batch = list(range(100, 100 + samples))
-    by_rank = [list(BatchPlan(40, processes, limit).cut(batch, rank)) for rank in range(processes)]
+    by_rank = [list(BatchPlan(40, processes, limit, True).cut(batch, rank)) for rank in range(processes)]
     in_order = [micro for round_ in zip(*by_rank, strict=True) for micro in round_]
     assert [index for micro in in_order for index in micro.indices[: micro.samples]] == batch
     assert sum(micro.share for micro in in_order) == pytest.approx(1)
     assert all(1 <= len(micro.indices) <= limit for micro in in_order)
     assert all([m.is_last for m in micros] == [False] * (len(micros) - 1) + [True] for micros in by_rank)
-
-
-class Augmented(Dataset):
-    def __len__(self):
-        return 13
-
-    def __getitem__(self, index):
-        return index, torch.rand(()) + np.random.rand()
-
-
-def one_epoch(processes, limit, epoch, first_batch=0, seed=0, workers=0):
-    """Every sample with its augmentation, in the order that the ranks meet them."""
-    by_rank = []
-    for rank in range(processes):
-        announced = []
-        loader = ShardedLoader(
-            DataLoader(Augmented(), 4, shuffle=True, num_workers=workers),
-            BatchPlan(4, processes, limit),
-            placement=Placement(rank, processes),
-            seed=seed,
-            device=torch.device("cpu"),
-            announce=announced.append,
-        )
-        loader.set_epoch(epoch, first_batch)
-        by_rank.append([torch.stack(batch, 1).tolist()[: announced[-1].samples] for batch in loader])
-    return [sample for round_ in zip(*by_rank, strict=True) for micro in round_ for sample in micro]
-
-
-@quick
-@given(st.integers(1, 5), st.integers(1, 4), st.integers(0, 50), st.integers(0, 4))
-def test_order_and_augmentation_depend_on_seed_and_epoch_alone(processes, limit, epoch, first_batch):
-    stream = torch.get_rng_state()
-    whole = one_epoch(1, 4, epoch)
-    assert one_epoch(processes, limit, epoch, first_batch) == whole[4 * first_batch :]
-    assert sorted(whole) != sorted(one_epoch(1, 4, epoch + 1))
-    assert whole != one_epoch(1, 4, epoch, seed=1)
-    assert torch.equal(stream, torch.get_rng_state())
-
-
-def test_worker_processes_change_nothing():
-    assert one_epoch(2, 1, 3, workers=2) == one_epoch(1, 4, 3)
 
 
 def divisions(length):

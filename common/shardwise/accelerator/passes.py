@@ -37,12 +37,14 @@ class _Position:
     """How the latest pass began and how many batches it gave, unless it reached its last."""
     loaded: dict[str, Any] | None = None
     """The unfinished pass of a loaded state."""
+    was_loaded: bool = False
+    """Whether a state was loaded since the latest pass began."""
     next_iteration: int | None = None
     """Set while a pass is on its last batch."""
 
 
 class PreparedLoader(ShardedLoader):
-    """Takes the place of Accelerate's `DataLoaderShard`, which repeats samples and multiplies the batch by the ranks."""
+    """Replaces Accelerate's `DataLoaderShard`, which repeats samples and multiplies the batch by the ranks."""
 
     use_stateful_dataloader = False
     """Whether a loaded state goes on in mid-epoch by itself, and not from that epoch's start."""
@@ -129,7 +131,7 @@ class PreparedLoader(ShardedLoader):
                         yield item
             finished, position.unfinished = True, None
             self.iteration += gave_any or first > 0
-            if self._skips is not None and is_resumed:
+            if self._skips is not None and is_resumed:  # Accelerate's would repeat the epoch's number
                 self._skips.iteration = self.iteration
             self.gradient_state._remove_dataloader(self)
         finally:
@@ -137,7 +139,7 @@ class PreparedLoader(ShardedLoader):
             self._tracker.left(self.number, finished)
 
     def _begin(self) -> tuple[int, bool]:
-        """Start a pass. Return its first batch, and whether it repeats the pass of a loaded state."""
+        """Start a pass. Return its first batch, and whether it is the first after a state was loaded."""
         position, generators = self._position, self._generators()
         first, loaded = position.first_batch + self.skip_batches, position.loaded
         # A script that left its loop before it saved goes on with a new pass, unless it skips what it has seen.
@@ -160,7 +162,8 @@ class PreparedLoader(ShardedLoader):
             with suppress(TypeError):  # a stream without a length
                 self.remainder = self.total_dataset_length % self.total_batch_size
         self.gradient_state._add_dataloader(self)
-        return first, loaded is not None
+        was_loaded, position.was_loaded = position.was_loaded, False
+        return first, was_loaded
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a loader on any number of ranks needs to go on exactly as this one would."""
@@ -176,7 +179,7 @@ class PreparedLoader(ShardedLoader):
         """Go on from a saved state. If it was saved in mid-epoch, the next pass repeats that epoch's order."""
         position = self._position
         self.iteration, position.epoch, position.first_batch = state["iteration"], state["epoch"], 0
-        position.loaded, position.unfinished = state["unfinished"], None
+        position.loaded, position.unfinished, position.was_loaded = state["unfinished"], None, True
         set_states(self._generators(), state["generators"])
 
     def _seed_of(self, purpose: str, epoch: int) -> int:

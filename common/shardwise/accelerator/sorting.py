@@ -71,7 +71,6 @@ class Sorting:
         """Cut a step so that no micro-batch mixes units. A unit over the limit is cut as a one-process batch is."""
         batch, turns, alone = step.batch, step.turns, replace(plan, processes=1)
         total, places = self.sorter.weight(batch), {index: place for place, index in enumerate(batch)}
-        units = len(batch) if self.unit == "example" else sum(map(bool, step.by_worker))
         for turn, unit in enumerate(turns):
             for piece in alone.cut(unit or batch[:1], 0, self.sorter.weight):
                 yield MicroBatch(
@@ -84,7 +83,7 @@ class Sorting:
                     unit=UnitPart(step, turn, piece.share, piece.is_last),
                     offset=places[piece.indices[0]],
                     is_first=piece.is_first and turn == 0,
-                    has_dummies=units < len(turns) * plan.processes,
+                    has_dummies=min(map(len, step.by_rank)) < len(turns),
                     key=key,
                 )
 

@@ -41,6 +41,11 @@ class MicroBatch:
     """The numbers of its loader, epoch and global batch, which are the same on every backend."""
 
     @property
+    def counts_targets(self) -> bool:
+        """Whether the data set has said how many targets each sample has."""
+        return self.batch_weight != self.batch_samples
+
+    @property
     def share(self) -> float:
         return self.weight / max(1, self.batch_weight)
 
@@ -56,10 +61,15 @@ class BatchPlan:
     """If not, the limit only describes a batch of the usual size, and a rank takes its part of any batch at once."""
 
     @classmethod
-    def agreed(cls, batch_size: int, processes: int, settings: AgreedSettings, stages: int = 1) -> "BatchPlan":
+    def agreed(
+        cls, batch_size: int, processes: int, settings: AgreedSettings, stages: int = 1, batches: int = 1
+    ) -> "BatchPlan":
         """Return the plan that fits all settings of the batch. `processes` are ranks, or pipeline replicas."""
-        settings.add(BATCH, batch_size, "--batch_size")
+        settings.add(BATCH, batch_size * batches or None, "--batch_size")
         limit, accumulation = settings.value(MICRO_BATCH), settings.value(ACCUMULATION)
+        if batches > 1:  # the script accumulates that many batches, so another source can only say the same
+            settings.add(ACCUMULATION, batches, "Accelerator(gradient_accumulation_steps=...)")
+            accumulation = None
         # Stages idle while a pipeline fills and drains; with four micro-batches each, for under a fifth of the time.
         rounds = accumulation or (4 * stages if stages > 1 else 1)
         even = max(1, ceil(batch_size / (processes * rounds)))
