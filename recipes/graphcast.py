@@ -76,7 +76,7 @@ def main(config: Config) -> None:
         optimizer = torch.optim.AdamW(groups, config.lr, betas=(0.9, 0.95), fused=True)
         train = loader(data.samples("train", config.rollout_steps), shuffle=True)
         validation = loader(data.samples("validation", config.rollout_steps))
-        scheduler = warmup_cosine(optimizer, config.epochs * len(train), config.warmup_steps)
+        scheduler = warmup_cosine(optimizer, config.total_steps(train), config.warmup_steps)
         model, optimizer, scheduler, train, validation = accelerator.prepare(
             model, optimizer, scheduler, train, validation
         )

@@ -64,7 +64,7 @@ def main(config: Config) -> None:
         shape = model.state_shape
         optimizer = torch.optim.SGD(model.parameters(), config.lr, config.momentum, fused=True)
         scheduler = (
-            step_decay(optimizer, config.decay_epochs * len(train), config.decay_factor)
+            step_decay(optimizer, config.decay_epochs * config.steps_per_epoch(train), config.decay_factor)
             if config.schedule == "step"
             else ReduceLROnPlateau(optimizer, factor=config.decay_factor, patience=config.decay_epochs - 1)
         )

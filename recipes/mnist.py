@@ -50,7 +50,7 @@ def main(config: Config) -> None:
         optimizer = torch.optim.SGD(
             model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay, fused=True
         )
-        scheduler = warmup_cosine(optimizer, config.epochs * len(train))
+        scheduler = warmup_cosine(optimizer, config.total_steps(train))
         model, optimizer, scheduler, train, validation, test = accelerator.prepare(
             model, optimizer, scheduler, train, validation, test
         )

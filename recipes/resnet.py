@@ -72,7 +72,7 @@ def main(config: Config) -> None:
             model.parameters(), lr, config.momentum, weight_decay=config.weight_decay, fused=True
         )
         scheduler = (
-            one_cycle(optimizer, config.epochs * len(train), rising_share=0.25)
+            one_cycle(optimizer, config.total_steps(train), rising_share=0.25)
             if config.schedule == "one_cycle"
             else LambdaLR(optimizer, lambda _: 1.0)
         )

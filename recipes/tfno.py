@@ -42,7 +42,7 @@ def main(config: Config) -> None:
         validation = DataLoader(data.validation, config.batch_size)
         model = TFNO(config.model, data.in_channels, data.out_channels)
         optimizer = torch.optim.Adam(model.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
-        scheduler = warmup_cosine(optimizer, config.epochs * len(train), config.warmup_steps)
+        scheduler = warmup_cosine(optimizer, config.total_steps(train), config.warmup_steps)
         model, optimizer, scheduler, train, validation = accelerator.prepare(
             model, optimizer, scheduler, train, validation
         )

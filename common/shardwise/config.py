@@ -4,8 +4,8 @@ import json
 import math
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from collections.abc import Sequence, Sized
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,6 +72,10 @@ class RunConfig(BackendOptions):
     """Decides the initial weights, the data order and dropout."""
     epochs: int = 1
     """Passes over the training data."""
+    max_steps: int | None = field(default=None, kw_only=True)
+    """Train for this many optimizer steps, whatever `epochs` says."""
+    epoch_steps: int | None = field(default=None, kw_only=True)
+    """Make an epoch this many optimizer steps, and not a pass over the data. The next goes on where it ended."""
     batch_size: int = 32
     """Samples in one optimizer step, over all ranks."""
     lr: float = 1e-3
@@ -104,6 +108,7 @@ class RunConfig(BackendOptions):
         self.require_positive(
             *("epochs", "batch_size", "lr", "patience", "stop_at_step", "trial_steps", "profile_steps"),
             *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+            *("max_steps", "epoch_steps"),
         )
         if not 0 <= self.seed < 2**32:
             raise ShardwiseError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
@@ -120,6 +125,17 @@ class RunConfig(BackendOptions):
         for name in names:
             if getattr(self, name) >= 1:
                 raise ShardwiseError(f"{name} must be below 1, not {getattr(self, name)}.")
+
+    def steps_per_epoch(self, loader: Sized, accumulation: int = 1) -> int:
+        """Return the optimizer steps in an epoch, given the training loader and its `gradient_accumulation_steps`."""
+        try:
+            return self.epoch_steps or math.ceil(len(loader) / accumulation)
+        except TypeError:
+            raise ShardwiseError("The training loader has no length. Give --max_steps or --epoch_steps.") from None
+
+    def total_steps(self, loader: Sized, accumulation: int = 1) -> int:
+        """Return the optimizer steps in the whole run, which a schedule should span."""
+        return self.max_steps or self.epochs * self.steps_per_epoch(loader, accumulation)
 
     @property
     def trackers(self) -> list[Tracker]:

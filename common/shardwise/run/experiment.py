@@ -48,7 +48,8 @@ def check_same_experiment(
 
 def experiment_fingerprint(record: dict[str, Any]) -> str:
     """Hash what stays the same in a run's record however often it is resumed."""
-    fixed = {key: value for key, value in flatten(record["config"]) if key not in {*_MAY_CHANGE, "epochs"}}
+    varying = {*_MAY_CHANGE, "epochs", "max_steps", "epoch_steps"}  # the identity has the length of an epoch
+    fixed = {key: value for key, value in flatten(record["config"]) if key not in varying}
     return fingerprint([json.dumps([record["recipe"], fixed, record["identity"]], sort_keys=True)])
 
 
@@ -65,7 +66,7 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _continues(key: str, before: Any, now: Any) -> bool:
-    if key == "epochs":
+    if key == "epochs" or (key == "max_steps" and before and now):
         return now >= before
     # A resumed run does not read its initial weights, so they may be gone. Then only the names can be compared.
     if key == "init_from" and before and now:

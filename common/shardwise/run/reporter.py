@@ -1,6 +1,7 @@
 """Reports a run's progress: on the screen, in its logs, summary.json and curves.png, and to trackers."""
 
 import logging
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from shardwise.config import RunConfig
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.run import metrics_log
 from shardwise.run.console import ProgressDisplay
+from shardwise.run.epochs import Epochs
 from shardwise.run.folder import RunFolder
 from shardwise.run.metrics_log import Timeline
 from shardwise.run.summary import cost_line, format_metrics, measure_rank
@@ -33,12 +35,13 @@ class Reporter:
         config: RunConfig,
         progress: Progress,
         setup: dict[str, Any],
+        epochs: Epochs,
         tracks: bool,
     ) -> None:
         self._folder, self._accelerator, self._config, self._progress = folder, accelerator, config, progress
-        self._setup = setup
+        self._setup, self._planned = setup, epochs.planned(progress)
         self._plotted_at = time.monotonic()
-        self._display: ProgressDisplay | None = None
+        self._display: ProgressDisplay | _Counter | None = None
         if accelerator.is_main_process:
             kept = metrics_log.rows_up_to(folder.metrics, progress.step, progress.epochs_done)
             self._rows = metrics_log.RowWriter(folder.metrics, kept)
@@ -46,7 +49,11 @@ class Reporter:
             self._trackers = Trackers(
                 config.trackers if tracks else [], folder.path, folder.read_about(), progress.step
             )
-            self._display = ProgressDisplay(progress.step, config.epochs * len(accelerator.loaders[0]), config.epochs)
+            # Of a stream, the length in steps or in epochs may be unknown.
+            is_known = epochs.total_steps and self._planned and not (epochs.is_counted and not config.epoch_steps)
+            self._display = (
+                ProgressDisplay(progress.step, epochs.total_steps or 0, self._planned or 0) if is_known else _Counter()
+            )
 
     def step(self, step: int, epoch: int, loss: float, lr: float) -> None:
         if self._display:
@@ -59,7 +66,7 @@ class Reporter:
         if self._display:
             self._log({"step": step, "epoch": epoch} | metrics)
             shown = format_metrics({key: value for key, value in metrics.items() if key != "val/samples"})
-            logger.info("epoch %d/%d  %s%s", epoch, self._config.epochs, shown, "  (best)" if is_best else "")
+            logger.info("epoch %d/%s  %s%s", epoch, self._planned or "?", shown, "  (best)" if is_best else "")
             if time.monotonic() - self._plotted_at > _SECONDS_BETWEEN_PLOTS:
                 self._plot()
 
@@ -84,7 +91,8 @@ class Reporter:
         summary = {
             "status": status,
             **self._setup,
-            "epochs": self._config.epochs,
+            "epochs": self._planned or self._progress.epochs_done,
+            **({"max_steps": self._config.max_steps} if self._config.max_steps else {}),
             "steps": self._progress.step,
             "best_epoch": best and best.epoch,
             "samples_per_second": timer.samples_per_second or earlier.get("samples_per_second"),
@@ -112,6 +120,20 @@ class Reporter:
     def _plot(self) -> None:
         plot_curves(metrics_log.read_rows(self._folder.metrics), self._folder.path / "curves.png")
         self._plotted_at = time.monotonic()
+
+
+class _Counter:
+    """Logs a line every few seconds, for a run whose length is unknown."""
+
+    _shown_at = -math.inf
+
+    def show(self, step: int, epoch: int, loss: float, lr: float) -> None:
+        if time.monotonic() - self._shown_at >= 10:
+            self._shown_at = time.monotonic()
+            logger.info("step %d  epoch %d  loss %.4g  lr %.3g", step, epoch, loss, lr)
+
+    def close(self) -> None:
+        pass
 
 
 def plot_curves(rows: list[dict[str, Any]], path: Path) -> None:

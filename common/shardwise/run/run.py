@@ -9,22 +9,23 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
 from shardwise.accelerator.accelerator import Accelerator
+from shardwise.accelerator.passes import PreparedLoader
 from shardwise.backends.loader import ShardedLoader
 from shardwise.checkpoints.progress import Best, Progress
 from shardwise.checkpoints.registered import Stateful
 from shardwise.checkpoints.store import CheckpointStore
-from shardwise.checkpoints.training_state import TrainingState
 from shardwise.config import RunConfig, default_values, inherit_options
 from shardwise.distributed.collectives import from_each_rank, on_main_rank
 from shardwise.distributed.step_sync import StepSync, StopFlags
 from shardwise.errors import ShardwiseError
 from shardwise.run.checkpointing import Checkpointer, repair_model
 from shardwise.run.console import log_to_file
+from shardwise.run.epochs import Epochs, ExtensibleState
 from shardwise.run.folder import RunFolder, new_folder_name
 from shardwise.run.initial_weights import InitialWeights, identify_initial_weights
 from shardwise.run.machines import Keepalive, check_same, check_shared
@@ -100,21 +101,25 @@ class Run:
             export: JSON values that using the model needs, to be stored in model.safetensors.
         """
         accelerator, config, resolved = self._accelerator, self._config, self._config.resolved()
-        if not accelerator.loaders or not len(accelerator.loaders[0]):
+        if not accelerator.loaders:
             raise ShardwiseError("There is no batch to train on. Prepare a training loader before run.start().")
-        identity = {**identity, "steps_per_epoch": len(accelerator.loaders[0])}
+        accumulation = accelerator.gradient_accumulation_steps
+        if accumulation > 1 and not accelerator.gradient_state.sync_with_dataloader:
+            raise ShardwiseError(
+                "A run saves after each epoch, so a step cannot span two: leave sync_with_dataloader on."
+            )
+        self._epochs = epochs = Epochs(config, accelerator.loaders[0], accumulation)
+        identity = {**identity, "steps_per_epoch": epochs.steps_per_epoch}
         check_same("data", json.loads(json.dumps(identity)))
         on_main_rank(lambda: self._acquire_folder({"identity": identity}))
         self._read_only = bool(config.trial_steps) and on_main_rank(self._folder.has_weights)
         previous = on_main_rank(self._folder.intact_summary)
-        if (
-            previous.get("status") == "finished"
-            and previous.get("epochs", 0) >= config.epochs
-            and "metrics" in previous
-        ):
+        unit = "max_steps" if config.max_steps else "epochs"
+        is_long_enough = previous.get(unit, 0) >= getattr(config, unit)
+        if previous.get("status") == "finished" and is_long_enough and "metrics" in previous:
             if not self._read_only:
                 repair_model(self._folder)
-            logger.info("%s is already finished; a larger --epochs would carry it on.", self.folder)
+            logger.info("%s is already finished; a larger --%s would carry it on.", self.folder, unit)
             logger.info(format_metrics(previous["metrics"]))
             raise Stop("finished", 0)
         if self._read_only:
@@ -122,9 +127,12 @@ class Run:
             logger.info("This trial leaves %s as it is, and saves nothing.", self._folder.path)
 
         setup = describe_setup(accelerator)
-        for line in opening_lines(accelerator, setup, config.epochs, data, self.folder):
+        for line in opening_lines(accelerator, setup, str(epochs), data, self.folder):
             logger.info(line)
-        state = TrainingState(accelerator, self._registered)
+        state = ExtensibleState(
+            accelerator, self._registered | ({"shardwise.stream": epochs} if epochs.is_counted else {})
+        )
+        state.max_steps = config.max_steps
         self._checkpointer = Checkpointer(self._folder, config, accelerator.backend, state)
         self._clock.enter("loading")
         self.progress = self._checkpointer.restore()
@@ -133,7 +141,7 @@ class Run:
         self._clock.enter("other")
         if self._checkpointer.latest:
             logger.info("Resuming after step %d, from %s.", self.progress.step, self._checkpointer.latest)
-        if (config.stop_at_step or math.inf) <= self.progress.step < config.epochs * len(accelerator.loaders[0]):
+        if (config.stop_at_step or math.inf) <= self.progress.step < (epochs.total_steps or math.inf):
             logger.info(
                 "The run has reached --stop_at_step %d. Raise it or leave it out to go on.", config.stop_at_step
             )
@@ -144,7 +152,7 @@ class Run:
         on_main_rank(lambda: self._write_records(output, record))
         log_to_file(output.log)
         self._timer = StepTimer(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
-        self._reporter = Reporter(output, accelerator, config, self.progress, setup, tracks=not self._read_only)
+        self._reporter = Reporter(output, accelerator, config, self.progress, setup, epochs, tracks=not self._read_only)
         self._profiling = Profiling(config.profile_steps, self.folder, accelerator.device)
         self._signals = SignalWatch()
         BEFORE_ABANDONING[:] = [self._summarise_failure]
@@ -164,24 +172,28 @@ class Run:
         progress, patience = self.progress, self._config.patience or math.inf
         if progress.ended:
             logger.info("The recipe ended training after epoch %d, so no further one is run.", progress.epochs_done)
-        while progress.epochs_done < self._config.epochs and not progress.ended:
+        while self._epochs.remain(progress) and not progress.ended:
             if progress.best and progress.epochs_done - progress.best.epoch >= patience:
                 logger.info("No better score for %d epoch(s): training ends here.", patience)
                 return
             self._in_epoch = True
             yield progress.epochs_done + 1
+            if self._config.max_steps and not progress.batches_done:
+                raise ShardwiseError("An epoch took no step in run.batches(), so --max_steps would never be reached.")
             self._close_epoch()
-            if progress.step == self._config.stop_at_step and progress.epochs_done < self._config.epochs:
+            if progress.step == self._config.stop_at_step and self._epochs.remain(progress):
                 self._stop("stopped", 0, "Stopped as asked")
 
     def batches(self, loader: ShardedLoader) -> Iterator[Any]:
-        """Yield this rank's micro-batches of what remains of the epoch."""
-        loader.set_epoch(self.progress.epochs_done, self.progress.batches_done)
-        self._accelerator.backend.model.train()
+        """Yield this rank's micro-batches of what remains of the epoch, with the trained models in training mode."""
+        accelerator, samples = self._accelerator, 0
+        for model in accelerator.trained_models:
+            model.train()
         self._timer.start_step()
         self._clock.enter("data")
-        for batch in loader:
-            micro_batch, lr = self._accelerator.micro_batch, self._accelerator.backend.optimizer.param_groups[0]["lr"]
+        for batch in self._epochs.read(cast(PreparedLoader, loader), self.progress):
+            micro_batch, lr = accelerator.micro_batch, accelerator.optimizers[0].param_groups[0]["lr"]
+            ends_pass = loader.end_of_dataloader
             self._clock.enter("forward_backward")
             self._in_batches = True
             try:
@@ -189,12 +201,16 @@ class Run:
             finally:
                 self._in_batches = False
             if micro_batch and micro_batch.is_last:
-                self._clock.enter("other")
-                self._close_step(float(lr), micro_batch.batch_samples, len(loader))
+                samples += micro_batch.batch_samples
+                if accelerator.sync_gradients:
+                    self._clock.enter("other")
+                    self._epochs.count_step(micro_batch.key, ends_pass)
+                    self._close_step(float(lr), samples)
+                    samples = 0
             self._clock.enter("data")
         self._clock.enter("other")
 
-    def _close_step(self, lr: float, samples: int, steps_per_epoch: int) -> None:
+    def _close_step(self, lr: float, samples: int) -> None:
         progress, config = self.progress, self._config
         progress.step += 1
         progress.batches_done += 1
@@ -205,7 +221,7 @@ class Run:
         self._stop_if_asked(agreed)
         if config.trial_steps and progress.step >= config.trial_steps:
             raise Stop("stopped", 0)
-        if progress.batches_done == steps_per_epoch:
+        if self._epochs.is_over(progress):
             return  # validation and the epoch's checkpoint come next
         if progress.step == config.stop_at_step:
             self._stop("stopped", 0, "Stopped as asked")
@@ -268,6 +284,7 @@ class Run:
         """End training, and put the best epoch's weights into the model."""
         if self._in_epoch:  # the recipe left its loop by `break`
             self._close_epoch()
+        self._epochs.close()
         if self._read_only:  # its best epoch was not saved
             raise Stop("stopped", 0)
         self._checkpointer.load_best()
@@ -350,20 +367,22 @@ def _evaluate(
     accelerator: Accelerator, loader: ShardedLoader, measure: Measure, after_micro_batch: Callable[[], None]
 ) -> dict[str, float]:
     """Return the means of `measure` and their count, as `samples`. All ranks call this, and get the same."""
-    model = accelerator.backend.model
-    was_training = model.training
-    model.eval()
+    modes = {module: module.training for model in accelerator.models for module in model.modules()}
+    for model in accelerator.models:
+        model.eval()
     loader.set_epoch(0)
-    sums: dict[str, torch.Tensor] = {}
-    samples = 0
+    sums: dict[str, Any] = {}
+    count: Any = 0
     for batch in loader:
-        micro_batch, means = accelerator.micro_batch, measure(batch)
-        assert micro_batch
-        samples += micro_batch.weight
-        for key, mean in means.items():
-            sums[key] = sums.get(key, 0) + mean.double() * micro_batch.weight
+        means, weight = measure(batch), accelerator.metric_weight()
+        count += weight
+        for key, mean in means.items():  # a mean over no targets is NaN
+            sums[key] = sums.get(key, 0) + torch.where(torch.as_tensor(weight > 0), mean.double() * weight, 0)
         after_micro_batch()
-    parts = from_each_rank((samples, {key: total.item() for key, total in sums.items()}))
+    parts = from_each_rank((int(count), {key: total.item() for key, total in sums.items()}))
     samples = sum(count for count, _ in parts)
-    model.train(was_training)
-    return {key: sum(part[key] for _, part in parts) / samples for key in sums} | {"samples": samples}
+    for model in accelerator.models:
+        model.train(modes[model])
+    for module, was_training in modes.items():  # the script may keep a layer frozen
+        module.training = was_training
+    return {key: sum(part[key] for _, part in parts) / (samples or math.nan) for key in sums} | {"samples": samples}

@@ -21,6 +21,7 @@ _LIBRARIES = ("shardwise", "torch", "accelerate", "deepspeed", "neuraloperator",
 def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
     """Describe the backend, precision and sizes, read from the prepared objects and not from the config."""
     device, backend, plan = accelerator.device, accelerator.backend, accelerator.loaders[0].plan
+    pieces = accelerator.sorting.accumulation(plan) if accelerator.sorting else plan.accumulation
     return {
         "backend": backend.name,
         "processes": accelerator.num_processes,
@@ -32,23 +33,23 @@ def describe_setup(accelerator: Accelerator) -> dict[str, Any]:
         "activation_checkpointing": accelerator.recomputes,
         "compiled": accelerator.compiles,
         "micro_batch_size": plan.micro_batch_size,
-        "accumulation": accelerator.sorting.accumulation(plan) if accelerator.sorting else plan.accumulation,
-        "batchnorm": any(isinstance(module, _BatchNorm) for module in backend.module.modules()),
+        "accumulation": pieces * accelerator.gradient_accumulation_steps,
+        "batchnorm": any(isinstance(module, _BatchNorm) for model in accelerator.models for module in model.modules()),
         "parameters": sum(map(prod, backend.shapes.values())),
         "local_parameters": backend.local_parameters(),
     }
 
 
-def opening_lines(accelerator: Accelerator, setup: dict[str, Any], epochs: int, data: str, output: Path) -> list[str]:
+def opening_lines(accelerator: Accelerator, setup: dict[str, Any], length: str, data: str, output: Path) -> list[str]:
     """Return the lines that a run prints as it starts."""
-    loader = accelerator.loaders[0]
+    loader, batches = accelerator.loaders[0], accelerator.gradient_accumulation_steps
     extras = [name.replace("_", " ") for name in ("activation_checkpointing", "compiled") if setup[name]]
     stages = f" of {setup['pipeline_stages']} stage(s)" if accelerator.backend.is_pipeline else ""
     fields = {
         "backend": f"{setup['backend']}{stages}, {setup['processes']} rank(s) on {setup['device']}, "
         f"{setup['threads']} thread(s) each",
         "precision": ", ".join([setup["precision"], *extras]),
-        "batch": f"{loader.plan}; {epochs} epoch(s) of {len(loader)} step(s)",
+        "batch": f"{loader.plan}{f', {batches} to a step' if batches > 1 else ''}; {length}",
         "sorter": accelerator.sorting,
         "parameters": f"{setup['parameters']:,} in all, {setup['local_parameters']:,} on rank 0",
         "data": data,
