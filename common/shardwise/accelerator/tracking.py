@@ -1,6 +1,6 @@
 """Works out which loader's batch a forward pass, a loss or a metric belongs to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,8 +23,11 @@ class BatchTracker:
         self.in_forward: MicroBatch | None = None
         """The batch of the latest call of a prepared model."""
         self.latest_data: Any = None
+        self.input_rows = 1
         self.gave_dummies = False
         """Whether the latest pass through a loader gave any rank a dummy batch."""
+        self.on_yield: Callable[[MicroBatch], None] = lambda _: None
+        self.on_leave: Callable[[], None] = lambda: None
         self._by_storage: WeakKeyDictionary[torch.UntypedStorage, MicroBatch] = WeakKeyDictionary()
         self._open: dict[int, MicroBatch] = {}  # by loader, the latest last
         self._left_early: MicroBatch | None = None
@@ -41,6 +44,7 @@ class BatchTracker:
         self._left_early, self.latest_data = None, data
         for tensor in tensors_in(data):
             self._by_storage[tensor.untyped_storage()] = micro_batch
+        self.on_yield(micro_batch)
 
     def left(self, loader: int, finished: bool) -> None:
         """Note that a pass through a loader has ended, or that the script has dropped it."""
@@ -50,6 +54,7 @@ class BatchTracker:
             self._unused.pop(loader, None)
             self._in_loss = [batch for batch in self._in_loss if batch.key[0] != loader]
         self.in_forward = self.current
+        self.on_leave()
 
     @property
     def current(self) -> MicroBatch | None:
@@ -66,7 +71,9 @@ class BatchTracker:
 
     def saw_inputs(self, inputs: Any) -> None:
         """Note the arguments of a prepared model."""
-        known = [batch for tensor in tensors_in(inputs) if (batch := self._by_storage.get(tensor.untyped_storage()))]
+        tensors = list(tensors_in(inputs))
+        self.input_rows = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
+        known = [batch for tensor in tensors if (batch := self._by_storage.get(tensor.untyped_storage()))]
         if torch.is_grad_enabled():
             batches = known or self._candidates()
             self._in_loss = [*{id(batch): batch for batch in (*self._in_loss, *batches)}.values()]

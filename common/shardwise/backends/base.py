@@ -1,20 +1,18 @@
-"""The interface of every backend, implemented for one process."""
+"""The interface of every backend, and its implementation on one process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import accelerate
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.distributed.batching import BatchPlan, Placement
+from shardwise.distributed import traffic
+from shardwise.distributed.batching import Placement
 from shardwise.distributed.compression import Reducer
-from shardwise.errors import ShardwiseError
-from shardwise.kernels.norms import clip_gradients
+from shardwise.kernels.norms import squared_norm
 from shardwise.models.layers import LayerPlan, LayerStack
 
 
@@ -30,13 +28,17 @@ class Shard:
     tensor: Tensor
     """The tensor that the optimizer updates and keys its state by: the parameter, or a flat float32 partition."""
     view: Callable[[Tensor], Tensor] = _whole
-    """Cuts this part out of the tensor, or out of optimizer state shaped like the tensor."""
+    """Cuts this part out of `tensor`, or out of optimizer state of the same shape."""
     start: int = 0
     replicated: bool = False
 
 
 class Backend:
-    """Trains on one process. The other backends override what they do differently."""
+    """Trains on one process. The other backends override what they do differently.
+
+    Tensors are known by name. The first model's have their own names, a later one's start with `model1:` and so on,
+    and those that only an optimizer holds are `extra:0` and so on.
+    """
 
     name = "single"
     shards_parameters = False
@@ -44,126 +46,188 @@ class Backend:
     """Whether a rank can read its own gradient before it is summed with the others'."""
     counts_bytes = True
     """Whether all of a step's traffic goes through `shardwise.distributed.traffic`."""
-    needs_autocast = False
-    """Whether Accelerate leaves the forward pass without autocast under mixed precision."""
     is_pipeline = False
-    """Whether the backend runs a batch's forward and backward passes itself, as the pipeline does."""
+    scales_loss_itself = False
+    is_updating = False
+    accelerator: Any
 
     def __init__(self, on_cpu: bool) -> None:
         self.on_cpu = on_cpu
         self.placement = Placement()
         self.reducer = Reducer()
         """Used by DDP alone. Every backend has one, so that a compressed run's checkpoint resumes on all."""
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all that has been prepared."""
+        self.modules: dict[str, nn.Module] = {}
+        """The script's models, by the prefix of their tensors' names."""
+        self.optimizers: list[Optimizer] = []
+        self.parameters: dict[str, Tensor] = {}
+        """The script's own objects."""
+        self.names: dict[Tensor, str] = {}
+        """Also has the tensors that the backend trains in their place."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.aliases: dict[str, str] = {}
+        """The further names of tied parameters."""
+        self.buffer_shapes: dict[str, tuple[int, ...]] = {}
+        self.group_names: dict[Optimizer, list[list[str]]] = {}
 
     def start(self, precision: str) -> dict[str, Any]:
         """Do what must precede Accelerate's constructor, and return arguments for it."""
         return {"cpu": self.on_cpu}
 
     def settings(self) -> dict[str, Any]:
-        """Return the backend's own resolved configuration, for launch.yaml."""
+        """Return the backend's own resolved configuration, for the record."""
         return {}
 
     def build(self, plans: Sequence[LayerPlan], seed: int, calls_per_step: int) -> LayerStack:
         """Build the layers that this rank holds."""
         return LayerStack(plans, seed)
 
-    def before_prepare(
-        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
-    ) -> None:
-        """Record the model's names and shapes before it is wrapped, and refuse what the backend cannot train."""
-        self.accelerator, self.module, self.optimizer = accelerator, model, optimizer
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        self.shapes = {name: tuple(parameter.shape) for parameter, name in names.items()}
-        self.aliases = {
-            name: names[p] for name, p in model.named_parameters(remove_duplicate=False) if name != names[p]
-        }
-        self.buffer_names = [name for name in model.state_dict() if name not in self.shapes | self.aliases]
-        self.buffer_shapes = {name: tuple(model.get_buffer(name).shape) for name in self.buffer_names}
-        if any(p not in names for group in optimizer.param_groups for p in group["params"]):
-            raise ShardwiseError("The optimizer holds a tensor that is not a parameter of the prepared model.")
-        self.group_names = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
-        for parameter, name in names.items():
-            if parameter.is_complex():
-                raise ShardwiseError(
-                    f"Parameter {name} is complex, which FSDP and ZeRO reject or train without its imaginary part. "
-                    "Store it as reals with an axis of 2, and call torch.view_as_complex in forward."
-                )
-        if accelerator.mixed_precision == "fp16" and self.on_cpu and not self.scales_loss_itself:
-            # Accelerate ignores fp16 on a CPU and trains in float32.
-            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+    # Preparing
+
+    def add_model(self, module: nn.Module, blocks: list[nn.Module], to_device: bool) -> None:
+        """Prepare a model in place. `blocks` are the modules that may be sharded as one."""
+        prefix = f"model{len(self.modules)}:" if self.modules else ""
+        self.modules[prefix] = module
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if parameter in self.names:
+                self.aliases[prefix + name] = self.names[parameter]
+            else:
+                self._register(prefix + name, parameter)
+        saved = module.state_dict(keep_vars=True)
+        buffers = module.named_buffers(remove_duplicate=False)
+        self.buffer_shapes |= {prefix + name: tuple(buffer.shape) for name, buffer in buffers if name in saved}
+        self._place(module, blocks, to_device)
+
+    def _place(self, module: nn.Module, blocks: list[nn.Module], to_device: bool) -> None:
+        if to_device and not self.accelerator.verify_device_map(module):
+            module.to(self.accelerator.device)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Prepare an optimizer in place, after its models. Call it again when the optimizer has gained a group."""
+        if optimizer not in self.group_names:
+            self.optimizers.append(optimizer)
+        for parameter in parameters_of(optimizer):
+            if parameter not in self.names:
+                self._register(f"extra:{sum(name.startswith('extra:') for name in self.parameters)}", parameter)
+                self._place_extra(parameter)
+        self.group_names[optimizer] = [[self.names[p] for p in group["params"]] for group in optimizer.param_groups]
         if isinstance(optimizer, torch.optim.SGD):
             # Left to skip an overflowing first step itself, fused SGD keeps uninitialised memory as its momentum.
             optimizer._step_supports_amp_scaling = False
 
-    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
-        """Return the model and optimizer for Accelerate to wrap."""
-        return self.module, self.optimizer
+    def _place_extra(self, parameter: Tensor) -> None:
+        """Take on a tensor that belongs to no prepared model."""
 
-    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
-        """Keep the wrapped model and optimizer, and check that Accelerate did wrap them."""
-        self.model, self._stock_optimizer = model, optimizer
-        self.parameters: dict[str, Any] = dict(self.module.named_parameters())
-        if not self._is_wrapped():
-            raise ShardwiseError(f"The config asks for {self.name}, but the model was not wrapped for it.")
+    def _register(self, name: str, parameter: Tensor) -> None:
+        self.parameters[name], self.names[parameter] = parameter, name
+        self.shapes[name] = () if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
 
-    def _is_wrapped(self) -> bool:
-        return True
+    def callable_model(self, module: nn.Module) -> nn.Module:
+        """Return what the script is to call in place of a prepared model."""
+        return module
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Return this rank's saved buffers by name."""
+        return {
+            prefix + name: buffer
+            for prefix, module in self.modules.items()
+            for name, buffer in module.named_buffers(remove_duplicate=False)
+            if prefix + name in self.buffer_shapes
+        }
+
+    def replicated_parameters(self) -> dict[str, Tensor]:
+        """Return the parameters that every rank holds whole and updates by itself."""
+        return self.parameters
 
     def local_parameters(self) -> int:
-        """Count the parameter elements that this rank holds."""
         return sum(parameter.numel() for parameter in self.parameters.values())
 
     # The step
 
-    scales_loss_itself = False
-
-    def accumulating(self) -> AbstractContextManager[Any]:
-        """Return the context for a micro-batch that is not its batch's last."""
-        return nullcontext()
-
-    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, synchronise: bool, **kwargs: Any) -> None:
+        """Add this rank's gradient. With `synchronise`, leave the mean over the ranks."""
         scaler = self.accelerator.scaler
         (scaler.scale(loss) if scaler else loss).backward(**kwargs)
 
+    def complete_gradients(self) -> None:
+        """Reduce what backward passes without `synchronise` have left."""
+
     def current_loss_scale(self) -> float:
-        """Return what `backward` multiplies the loss by, on the backends that use Accelerate's scaler."""
+        """Return what `backward` multiplies the loss by, on the backends that leave that to Accelerate's scaler."""
         return self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1.0
 
-    def clip(self, max_norm: float) -> None:
-        self.clip_and_measure(list(self.parameters.values()), max_norm, 2)
+    def clip_by_norm(self, parameters: list[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        """Clip unscaled gradients by their global norm, and return that norm."""
+        if norm_type != 2:
+            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        with self.updating(), torch.no_grad():
+            sharded, replicated = self._gradients(parameters)
+            squared = squared_norm(sharded, self.accelerator.device)
+            if self.shards_parameters:
+                traffic.all_reduce(squared)
+            norm = (squared + squared_norm(replicated, self.accelerator.device)).sqrt().float()
+            factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # a NaN spreads, and stops the run
+            if (gradients := sharded + replicated) and not (factor.is_cpu and factor == 1):
+                torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        return norm
 
-    def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-        """Clip the gradient, and return its norm before clipping."""
-        gradients = [self._own_part(p.grad) for p in parameters if p.grad is not None]
-        if norm_type != 2 or not gradients or not gradients[0].is_cpu:
-            return accelerate.Accelerator.clip_grad_norm_(self.accelerator, parameters, max_norm, norm_type)
-        self.accelerator.unscale_gradients()
-        return clip_gradients(gradients, max_norm, self.shards_parameters)
+    def clip_in_step(self, optimizer: Optimizer, max_norm: float) -> None:
+        """Clip an optimizer's gradients for its coming step."""
+        self.accelerator.unscale_gradients(optimizer)
+        self.clip_by_norm(parameters_of(optimizer), max_norm)
 
-    def _own_part(self, tensor: Tensor) -> Tensor:
-        return tensor
+    def clip_by_value(self, parameters: list[Tensor], limit: float) -> None:
+        with self.updating(), torch.no_grad():
+            for gradients in self._gradients(parameters):
+                for gradient in gradients:
+                    gradient.clamp_(-limit, limit)
 
-    def step(self) -> None:
-        if self.accelerator.scaler:
-            self._stock_optimizer.step()
-        else:  # Accelerate's wrapper searches the import path twice in every step
-            self.optimizer.step()
+    def _gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Return this rank's part of the sharded gradients, and the whole ones."""
+        return [], [parameter.grad for parameter in parameters if parameter.grad is not None]
 
-    def zero_grad(self, set_to_none: bool) -> None:
-        self.optimizer.zero_grad(set_to_none)
+    def updating(self) -> AbstractContextManager[Any]:
+        """Return the context in which the backend's own tensors may be read and written. All ranks enter it."""
+        return nullcontext()
+
+    def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        """Update the weights. `step` is the optimizer's own, with its closure and the loss scaler."""
+        return step()
+
+    def step_was_skipped(self) -> bool:
+        """Return whether the backend's own loss scaler skipped the latest step."""
+        return False
+
+    def zero_grad(self, owner: Optimizer | nn.Module, set_to_none: bool) -> None:
+        type(owner).zero_grad(owner, set_to_none)  # type: ignore[arg-type]
+
+    def shards_state(self, optimizer: Optimizer) -> bool:
+        """Return whether a rank holds only its own part of an optimizer's state."""
+        return False
 
     # The state, for checkpoints
 
     def shards(self) -> Iterator[Shard]:
-        """Yield this rank's part of each parameter."""
+        """Yield this rank's part of each parameter. Use them inside `updating`."""
         for name, parameter in self.parameters.items():
             yield Shard(name, parameter, replicated=True)
 
+    def state_shards(self, optimizer: Optimizer) -> Iterator[Shard]:
+        """Yield the parts by which an optimizer keeps its state."""
+        names = {name for group in self.group_names[optimizer] for name in group}
+        return (shard for shard in self.shards() if shard.name in names)
+
     def refresh_weights(self) -> None:
-        """Update the copies that the forward pass reads, after the shards were written to."""
+        """Bring the copies that the forward pass reads up to date, after the shards were written to."""
+
+    def whole_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """Return a model's state dict with whole tensors. All ranks call this."""
+        return module.state_dict()
 
     def loss_scale(self) -> dict[str, Any] | None:
-        """Return the state of fp16 loss scaling, in one form for all backends, or None without it."""
         if not (scaler := self.accelerator.scaler):
             return None
         state = scaler.state_dict()
@@ -172,3 +236,7 @@ class Backend:
     def set_loss_scale(self, scale: float, good_steps: int) -> None:
         if scaler := self.accelerator.scaler:
             scaler.load_state_dict(scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

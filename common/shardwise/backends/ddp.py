@@ -1,61 +1,64 @@
-"""DistributedDataParallel."""
+"""Data parallelism: every rank holds the whole model, and gradients are averaged in buckets."""
 
-import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from accelerate import DistributedDataParallelKwargs
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.backends.base import Backend
-from shardwise.distributed import traffic
-from shardwise.distributed.compression import unchanged
+from shardwise.distributed.averaging import GradientAverager
 
 
 class DDP(Backend):
-    """Trains a whole copy of the model on each rank, and averages gradients through a `Reducer`."""
+    """Averages gradients as DistributedDataParallel does, without wrapping the model.
+
+    The wrapper ties each backward pass to one forward pass and one fixed set of parameters. Several models, unused
+    parameters and layers that are unfrozen later fit neither.
+    """
 
     name = "ddp"
-    model: DistributedDataParallel
 
-    def start(self, precision: str) -> dict[str, Any]:
-        # DDP lays its buckets out anew after the first step. Among three or more ranks that changes the order of the
-        # sums, so a resumed run would round differently. Looking for unused parameters is what keeps the layout fixed.
-        fixed_buckets = self.on_cpu and int(os.environ["WORLD_SIZE"]) > 2
-        handler = DistributedDataParallelKwargs(gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
-        # Without cpu=True, Accelerate leaves CPU ranks as independent copies that each think they are alone.
-        return {"cpu": self.on_cpu, "kwargs_handlers": [handler]}
+    def forget(self) -> None:
+        super().forget()
+        self._averager = GradientAverager()
+        self._replicated: dict[str, Tensor] = {}
+        self._is_unreduced = False
 
-    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
-        super().after_prepare(model, optimizer)
-        norms = [layer for layer in self.module.modules() if isinstance(layer, _BatchNorm)]
-        agreed = {buffer for norm in norms for buffer in norm.buffers() if self.accelerator.syncs_batchnorm}
-        # Buffers that are not saved are constants, such as GraphCast's graphs, and need not be sent at every step.
-        self.model.broadcast_buffers = any(self.module.get_buffer(name) not in agreed for name in self.buffer_names)
-        is_sender = self.model.broadcast_buffers and dist.get_rank() == 0 and dist.get_world_size() > 1
-        self._broadcast_bytes = sum(buffer.nbytes for buffer in self.module.buffers()) if is_sender else 0
-        self.reducer.attach(self.module, self.current_loss_scale)
-        self.model.register_comm_hook(None, self._average)
+    def _place(self, module: nn.Module, blocks: list[nn.Module], to_device: bool) -> None:
+        super()._place(module, blocks, to_device)
+        self._copy_from_rank_0(chain(module.parameters(), module.buffers()))
+        self._replicate(module.parameters(), module)
 
-    def _average(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        if not self.accelerator.sync_gradients:  # a script may accumulate without `accumulate`
-            return unchanged(bucket)
-        if bucket.is_last():  # until now, sending has overlapped the backward pass
-            self.accelerator.clock.enter("communication")
-            traffic.count(self._broadcast_bytes)
-        return self.reducer.reduce(bucket)
+    def _place_extra(self, parameter: Tensor) -> None:
+        self._copy_from_rank_0([parameter])
+        self._replicate([parameter])
 
-    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
-        with self.accelerator.clock.during("forward_backward"):
-            super().backward(loss, is_last, **kwargs)
+    def _copy_from_rank_0(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            on_device = tensor.detach().to(self.accelerator.device).contiguous()
+            dist.broadcast(on_device, src=0)
+            tensor.detach().copy_(on_device)
 
-    def _is_wrapped(self) -> bool:
-        return isinstance(self.model, DistributedDataParallel)
+    def _replicate(self, parameters: Iterable[Tensor], module: nn.Module | None = None) -> None:
+        self._replicated |= {self.names[parameter]: parameter for parameter in parameters}
+        layers = module.modules() if module is not None else ()
+        sparse = [
+            layer.weight for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+        ]
+        self._averager.follow(self._replicated, sparse, self.reducer, self.accelerator)
 
-    def accumulating(self) -> AbstractContextManager[Any]:
-        return self.model.no_sync()
+    def replicated_parameters(self) -> dict[str, Tensor]:
+        return self._replicated
+
+    def complete_gradients(self) -> None:
+        sorting = self.accelerator.sorting
+        if self._is_unreduced and not (sorting and sorting.takes_gradients):
+            with self._averager.backward_pass(True, self.current_loss_scale):
+                self._is_unreduced = False
+
+    def backward(self, loss: Tensor, synchronise: bool, **kwargs: Any) -> None:
+        with self._averager.backward_pass(synchronise, self.current_loss_scale):
+            super().backward(loss, synchronise, **kwargs)
+        self._is_unreduced = not synchronise

@@ -1,36 +1,38 @@
-"""FSDP2, wrapped per block, with or without CPU offload."""
+"""FSDP2, sharded per block, with or without CPU offload."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from math import ceil, prod
 from typing import Any
 
-import accelerate
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import parse_flag_from_env
+from accelerate.utils.fsdp_utils import get_parameters_from_modules
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shardwise.backends.base import Backend, Shard
-from shardwise.distributed import traffic
-from shardwise.distributed.batching import BatchPlan
+from shardwise.backends.base import Shard, parameters_of
+from shardwise.backends.sharded import Sharded, is_elementwise, leaves_of, part_of
+from shardwise.distributed import rendezvous, traffic
 from shardwise.errors import ShardwiseError
 from shardwise.launch.settings import DTYPES
 from shardwise.utils.clock import PhaseClock
 
 
-class FSDP(Backend):
-    """Trains with FSDP2. It reduces gradients after every micro-batch, or each rank would hold them whole."""
+class FSDP(Sharded):
+    """Trains with FSDP2. Gradients are reduced after every micro-batch, or they would stay whole on each rank.
+
+    An optimizer that needs whole matrices steps on the proxies, and so keeps its whole state on every rank.
+    """
 
     shards_parameters = True
-    keeps_own_gradients = False
-    needs_autocast = True
 
     def __init__(self, on_cpu: bool) -> None:
         super().__init__(on_cpu)
@@ -40,60 +42,241 @@ class FSDP(Backend):
         self.name = "fsdp_offload" if self._offload else "fsdp"
         self.counts_bytes = on_cpu
 
+    def forget(self) -> None:
+        super().forget()
+        self._units: list[Any] = []
+        self._places_in: dict[nn.Module, list[tuple[nn.Module, str, str]]] = {}
+        self._unsharded: dict[str, Tensor] = {}  # what a forward pass computes with
+        self._on_shards: dict[Optimizer, bool] = {}
+
     def start(self, precision: str) -> dict[str, Any]:
         if self.on_cpu:
-            # Accelerate turns FSDP on only for what it takes to be GPU ranks, and otherwise trains unwrapped copies.
+            # Accelerate turns FSDP on only for what it takes to be GPU ranks.
             PartialState(backend="gloo").distributed_type = DistributedType.MULTI_GPU
-        plugin = FullyShardedDataParallelPlugin(
+        self._plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2,
-            auto_wrap_policy="transformer_based_wrap",  # by class; by size it fails on tied weights and ModuleLists
+            auto_wrap_policy="transformer_based_wrap",
             cpu_offload=CPUOffloadPolicy(pin_memory=not self.on_cpu) if self._offload else False,
-            cpu_ram_efficient_loading=False,  # it unties tied weights
-            activation_checkpointing=False,  # Accelerate's draws new dropout masks when it recomputes
+            cpu_ram_efficient_loading=False,  # Transformers would load no weights on the other ranks
+            activation_checkpointing=False,
             mixed_precision_policy=MixedPrecisionPolicy(
                 param_dtype=DTYPES.get(precision), reduce_dtype=torch.float32, cast_forward_inputs=False
             ),
         )
-        return {"fsdp_plugin": plugin}
+        return {"fsdp_plugin": self._plugin}
 
-    def before_prepare(
-        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
-    ) -> None:
-        super().before_prepare(accelerator, model, optimizer, plan)
-        for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
-            group["fused"] = False  # DTensor has no rule for that kernel
-        # Unlike DDP and ZeRO, FSDP2 keeps whatever each rank happened to initialise.
-        for tensor in chain(model.parameters(), model.buffers()):
-            on_device = tensor.detach().to(accelerator.device).contiguous()
-            dist.broadcast(on_device, src=0)
-            tensor.detach().copy_(on_device)
+    # Preparing
 
-    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
-        super().after_prepare(model, optimizer)
-        self._units: list[Any] = [module for module in self.module.modules() if isinstance(module, FSDPModule)]
-        for unit in self._units if self.on_cpu and dist.get_world_size() > 1 else ():
+    def _place(self, module: nn.Module, blocks: list[nn.Module], to_device: bool) -> None:
+        self._check_shardable(module)
+        if any(getattr(layer, "sparse", None) is True for layer in module.modules()):
+            raise ShardwiseError(f"{self.name} cannot reduce sparse gradients. Set sparse=False, or use ddp.yaml.")
+        self._copy_from_rank_0(chain(module.parameters(), module.buffers()))
+        for parameter in module.parameters():
+            parameter.data = parameter.data.contiguous()
+        if classes := self._plugin.transformer_cls_names_to_wrap:
+            blocks = [layer for layer in module.modules() if type(layer).__name__ in classes]
+        places, first = self._find_places(module), len(self._units)
+        self._shard(module, blocks)
+        self._make_proxies(places)
+        kept = [parameter for parameter in module.parameters() if self.names[parameter] not in self.trained]
+        for parameter in kept:
+            parameter.data = parameter.data.to(self.accelerator.device)
+        self._replicate(kept)
+        for unit in self._units[first:]:
+            inside = set(unit.modules())
+            self._places_in[unit] = [place for place in places if place[0] in inside and place[2] in self.trained]
+
+    def _shard(self, module: nn.Module, blocks: list[nn.Module]) -> None:
+        uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+        # FSDP shards no scalars. A parameter that is tied to one outside its block has to be gathered for both.
+        ignored = {parameter for parameter in uses if not parameter.ndim}
+        ignored |= get_parameters_from_modules(self._plugin.ignored_modules, module, self.accelerator.device)
+        roots = [root for root in _callable_parts(module) if _holds_all_uses(root, uses)]
+        units = [block for block in reversed(blocks) if block not in roots and _holds_all_uses(block, uses)]
+        mesh = init_device_mesh(self.accelerator.device.type, (self.placement.ranks,))
+        for unit in (*units, *roots):
+            fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=None if unit in roots else self._plugin.reshard_after_forward,  # type: ignore[arg-type]
+                mp_policy=self._plugin.mixed_precision_policy,
+                offload_policy=self._plugin.cpu_offload or OffloadPolicy(),
+                ignored_params=ignored,
+            )
+            self._adapt(unit)
+        for root in roots:
+            root._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # while the modules hold FSDP's tensors
+        for layer in module.modules():
+            # These would take a proxy for a new shard, and so would FSDP's `_apply`.
+            for hooks in (
+                layer._load_state_dict_post_hooks,
+                layer._load_state_dict_pre_hooks,
+                layer._state_dict_pre_hooks,
+            ):
+                for key in [key for key, hook in hooks.items() if _is_fsdp_hook(hook)]:
+                    del hooks[key]
+
+    def _adapt(self, unit: Any) -> None:
+        self._intercept(unit, f"unit {len(self._units)}")
+        self._units.append(unit)
+        unit._apply = nn.Module._apply.__get__(unit)
+        unit.register_forward_pre_hook(self._note_unsharded)
+        if self.on_cpu and self.placement.ranks > 1:
             unit.set_custom_all_gather(_AllGather(self.accelerator.clock))
             unit.set_custom_reduce_scatter(_ReduceScatter(self.accelerator.clock))
 
-    def _is_wrapped(self) -> bool:
-        return all(isinstance(parameter, DTensor) for parameter in self.parameters.values())
+    @torch.compiler.disable
+    def _note_unsharded(self, unit: nn.Module, _: Any) -> None:
+        for module, key, name in self._places_in[unit]:
+            if name not in self._unsharded and type(tensor := module._parameters[key]) is nn.Parameter:
+                self._unsharded[name] = tensor
+                if tensor.requires_grad:
+                    tensor.register_post_accumulate_grad_hook(self._refuse_outside_backward)
 
-    def _own_part(self, tensor: Any) -> Tensor:
-        return tensor.to_local()
+    def _after_inner_call(self, module: nn.Module) -> None:
+        for layer, key, name in self._places_in[module]:  # its caller may read a weight of the block
+            if isinstance(layer._parameters[key], DTensor):
+                layer._parameters[key] = self.parameters[name]  # type: ignore[assignment]
+
+    def _is_needed_in_module(self, own: Tensor) -> bool:
+        return not isinstance(own, DTensor)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        super().add_optimizer(optimizer)
+        if optimizer not in self._on_shards:
+            is_sharded = [self.names[parameter] in self.trained for parameter in parameters_of(optimizer)]
+            self._on_shards[optimizer] = any(is_sharded) and not optimizer.state and is_elementwise(optimizer)
+        if self._on_shards[optimizer]:
+            self._give_own_tensors(optimizer)
+        for group in optimizer.param_groups:
+            kinds = {isinstance(parameter, DTensor) for parameter in group["params"]}
+            if "fused" in group and (kinds != {True} or isinstance(optimizer, torch.optim.SGD)):
+                group["fused"] = False  # DTensor has no rule for SGD's kernel, nor for a list of mixed kinds
+            if "foreach" in group and len(kinds) > 1:
+                group["foreach"] = False
 
     def local_parameters(self) -> int:
         return sum(shard.view(shard.tensor).numel() for shard in self.shards())
 
+    # The step
+
+    def backward(self, loss: Tensor, synchronise: bool, **kwargs: Any) -> None:
+        with self._backward_pass():
+            leaves = leaves_of(loss)
+            gathered = [tensor for tensor in self._gathered if leaves is None or tensor in leaves]
+            read_whole = self._agree_on_gradients(leaves, {self._gathered[tensor] for tensor in gathered})
+            super().backward(loss, synchronise, **kwargs)
+            for name in read_whole:  # as by a penalty on the weights
+                total = torch.zeros(self.shapes[name], dtype=self.trained[name].dtype, device=self.accelerator.device)
+                for tensor in gathered:
+                    if self._gathered[tensor] == name and tensor.grad is not None:
+                        total, tensor.grad = total + tensor.grad, None
+                traffic.all_reduce(total)
+                self._write_gradient(name, total / self.placement.ranks, add=True)
+
+    def _agree_on_gradients(self, leaves: set[Tensor] | None, read_whole: set[str]) -> list[str]:
+        """Give zeros to the parameters that only other ranks use, and name those that any rank used through a proxy.
+
+        FSDP reduces the gradients that a rank has, so they must be the same on all.
+        """
+        names = list(self.trained)
+        used = [leaves is None or self._unsharded.get(name) in leaves for name in names]
+        trainable = [name in read_whole and self.trained[name].requires_grad for name in names]
+        counts = torch.tensor([used, trainable], dtype=torch.int32, device="cpu")
+        rendezvous.add_up_on_host(counts)
+        users, readers = counts.tolist()
+        for name, is_used, count in zip(names, used, users, strict=True):
+            if count and not is_used and (tensor := self._unsharded.get(name)) is not None:
+                dtype = getattr(tensor, "grad_dtype", None) or tensor.dtype
+                tensor.grad = torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
+        return [name for name, count in zip(names, readers, strict=True) if count]
+
+    def _gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        gradients = [self.trained.get(self.names.get(p, ""), p).grad for p in parameters]
+        sharded = [gradient.to_local() for gradient in gradients if isinstance(gradient, DTensor)]
+        return sharded, [gradient for gradient in gradients if not isinstance(gradient, DTensor | None)]
+
+    def clip_by_norm(self, parameters: list[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        return super().clip_by_norm(
+            [self.parameters.get(self.names.get(p, ""), p) for p in parameters], max_norm, norm_type
+        )
+
+    def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        if not self._on_shards[optimizer]:
+            return step()
+        with self.updating():
+            self.refresh_weights()  # after a forward pass without a backward pass, a model stays gathered
+            return step()
+
+    def zero_grad(self, owner: Optimizer | nn.Module, set_to_none: bool) -> None:
+        for parameter in parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters():
+            name = self.names.get(parameter, "")
+            self._gradients_read.pop(name, None)
+            own = self.trained.get(name, parameter)
+            own.grad = None if set_to_none or own.grad is None else own.grad.detach().zero_()
+
+    def shards_state(self, optimizer: Optimizer) -> bool:
+        return self._on_shards[optimizer]
+
+    # What proxies ask
+
+    def whole_gradient(self, name: str) -> Tensor | None:
+        if name not in self._gradients_read and self.trained[name].grad is not None:
+            self._gradients_read[name] = rendezvous.ask(self._requests[name] + 1)
+        return self._gradients_read.get(name)
+
+    def set_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is None:
+            self.trained[name].grad = None
+            self._gradients_read.pop(name, None)
+        else:
+            self._gradients_read[name] = gradient
+
+    @torch.no_grad()
+    def _write_gradient(self, name: str, whole: Tensor, add: bool = False) -> None:
+        parameter = self.trained[name]
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        own = parameter.grad.to_local()
+        part = part_of(whole, self._shards[name], own).to(own.device)
+        own.copy_(own + part if add else part)
+
+    # The state
+
     def shards(self) -> Iterator[Shard]:
         for name, parameter in self.parameters.items():
+            if name not in self.trained:
+                yield Shard(name, parameter, replicated=True)
+                continue
             rows, *row_shape = self.shapes[name]
-            first_row = min(rows, dist.get_rank() * ceil(rows / dist.get_world_size()))
-            yield Shard(name, parameter, DTensor.to_local, start=first_row * prod(row_shape))  # type: ignore[arg-type]
+            first_row = min(rows, self.placement.rank * ceil(rows / self.placement.ranks))
+            yield Shard(name, self.trained[name], DTensor.to_local, start=first_row * prod(row_shape))  # type: ignore[arg-type]
+
+    def state_shards(self, optimizer: Optimizer) -> Iterator[Shard]:
+        if self._on_shards[optimizer]:
+            return super().state_shards(optimizer)
+        return (Shard(self.names[proxy], proxy, replicated=True) for proxy in parameters_of(optimizer))
 
     def refresh_weights(self) -> None:
-        # After evaluation the root module still holds the parameters that it gathered.
         for unit in self._units:
             unit.reshard()
+
+
+def _callable_parts(module: nn.Module) -> list[nn.Module]:
+    """Return the module or, of a container without a forward pass, its members."""
+    if type(module).forward is not nn.Module.forward:
+        return [module]
+    return [part for child in module.children() for part in _callable_parts(child)]
+
+
+def _holds_all_uses(module: nn.Module, uses: Counter[nn.Parameter]) -> bool:
+    inside = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    return all(uses[parameter] == count for parameter, count in inside.items())
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    return getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed.fsdp")
 
 
 class _Collective:

@@ -6,16 +6,14 @@ from dataclasses import replace
 from io import StringIO
 from typing import Any
 
-import accelerate
 import torch
 import torch.distributed as dist
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.backends.loader import WholeBatch
 from shardwise.backends.zero import ZeRO
-from shardwise.distributed.batching import BatchPlan, Placement
+from shardwise.distributed.batching import Placement
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.errors import ShardwiseError
 from shardwise.launch.settings import STAGES, AgreedSettings
@@ -29,7 +27,6 @@ _MOST_AXES = 8
 class Pipeline(ZeRO):
     """Trains as a pipeline, always with ZeRO-1: without it, the engine clips by the first stage's norm alone."""
 
-    needs_autocast = False  # the stage applies it, and keeps what it sends on in low precision
     is_pipeline = True
 
     def __init__(self, on_cpu: bool, config: dict[str, Any], settings: AgreedSettings) -> None:
@@ -55,44 +52,39 @@ class Pipeline(ZeRO):
         self._plans = [plans[index] for index in balance([plan.cost for plan in plans], stages)[self.placement.stage]]
         return LayerStack(self._plans, seed)
 
-    def before_prepare(
-        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
-    ) -> None:
-        super().before_prepare(accelerator, model, optimizer, plan)
-        # The engine divides gradients by this, and some stages' twice. The losses come weighted already.
-        self._plugin.deepspeed_config["gradient_accumulation_steps"] = accelerator.gradient_accumulation_steps = 1
-        if not self._plans or not isinstance(model, LayerStack):
-            raise ShardwiseError("This recipe's model is not built from layers, so it cannot run as a pipeline.")
-        for shapes, buffer_shapes, group_names in from_each_rank((self.shapes, self.buffer_shapes, self.group_names)):
-            self.shapes, self.buffer_shapes = self.shapes | shapes, self.buffer_shapes | buffer_shapes
-            self.group_names = [sorted({*a, *b}) for a, b in zip(self.group_names, group_names, strict=True)]
-        self._plugin.deepspeed_config["pipeline"]["stages"] = self.placement.stages
-        self._stage = Stage(model, self._plans[0].input_rows, self.placement.is_last_stage, accelerator.autocast)
+    def _place(self, module: nn.Module, blocks: list[nn.Module], to_device: bool) -> None:
+        if not self._plans or not isinstance(module, LayerStack) or len(self.modules) > 1:
+            raise ShardwiseError("Only one model, made by accelerator.build, can run as a pipeline.")
 
-    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
+    def _start_engine(self, module: Any, optimizer: Optimizer) -> None:
         from deepspeed.pipe import PipelineModule
 
-        place = self.placement
+        place, groups = self.placement, self.group_names[optimizer]
+        for shapes, buffer_shapes, group_names in from_each_rank((self.shapes, self.buffer_shapes, groups)):
+            self.shapes, self.buffer_shapes = self.shapes | shapes, self.buffer_shapes | buffer_shapes
+            groups = self.group_names[optimizer] = [sorted({*a, *b}) for a, b in zip(groups, group_names, strict=True)]
+        self._plugin.deepspeed_config["pipeline"]["stages"] = place.stages
+        stage = Stage(module, self._plans[0].input_rows, place.is_last_stage, self.accelerator.autocast)
         # Stages sum their gradient norms group by group, so one that lacked a group would leave the others waiting.
-        for index, group in enumerate(self.optimizer.param_groups):
-            if self.group_names[index] and not group["params"]:
+        for index, group in enumerate(optimizer.param_groups):
+            if groups[index] and not group["params"]:
                 group["params"].append(nn.Parameter(torch.zeros(_PLACEHOLDER_SIZE)))
-                self._stage.register_parameter(f"placeholder{index}", group["params"][0])
-        stages = [self._stage if stage == place.stage else nn.Identity() for stage in range(place.stages)]
+                stage.register_parameter(f"placeholder{index}", group["params"][0])
+        stages = [stage if number == place.stage else nn.Identity() for number in range(place.stages)]
         with redirect_stdout(StringIO()):
             # Without dynamic_shape, a smaller micro-batch is read into a buffer of the first one's shape.
-            module = PipelineModule(stages, num_stages=place.stages, partition_method="uniform", dynamic_shape=True)
-        return module, super().to_prepare()[1]
-
-    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
-        super().after_prepare(model, optimizer)
-        self.model = PipelinedModel(self._stage, self.placement, self.engine.grid.get_pipe_parallel_group())
+            whole = PipelineModule(stages, num_stages=place.stages, partition_method="uniform", dynamic_shape=True)
+        # The engine divides gradients by the accumulation, and some stages' twice. The losses come weighted already.
+        self._build_engine(whole, optimizer, accumulation=1)
+        self._model = PipelinedModel(stage, place, self.engine.grid.get_pipe_parallel_group())
         self.engine.optimizer.optimizer.register_step_pre_hook(lambda *_: self.accelerator.clock.enter("optimizer"))
 
-    def _is_wrapped(self) -> bool:
-        return super()._is_wrapped() and self.engine.stage_id == self.placement.stage
+    def callable_model(self, module: nn.Module) -> nn.Module:
+        if self.engine is None:
+            raise ShardwiseError("In a pipeline, prepare the model in the same call as its optimizer.")
+        return self._model
 
-    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, synchronise: bool, **kwargs: Any) -> None:
         raise ShardwiseError("A pipeline runs its own backward passes. Call accelerator.train_step instead.")
 
     def train_batch(self, batch: WholeBatch, loss_of: Callable[[Any, Any], Tensor]) -> Tensor:
@@ -115,6 +107,7 @@ class Pipeline(ZeRO):
         self.engine.module.loss_fn = weighted_loss
         self.engine.micro_batches = len(batch.micro_batches)
         self.engine.train_batch(inputs_and_labels())
+        self.optimizers[0]._opt_called = True  # type: ignore[attr-defined]  # or its scheduler warns
         self._close_step()
         return loss_share
 

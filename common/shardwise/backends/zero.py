@@ -3,26 +3,21 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import accelerate
 import torch
-import torch.distributed as dist
 from accelerate import DeepSpeedPlugin, PartialState
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.backends.base import Backend, Shard
-from shardwise.distributed.batching import BatchPlan
+from shardwise.backends.base import Backend, Shard, parameters_of
+from shardwise.backends.sharded import Sharded, is_elementwise, leaves_of, part_of
 from shardwise.errors import ShardwiseError
 from shardwise.launch.deepspeed_config import LOSS_SCALING
 from shardwise.launch.settings import DTYPES
-
-# These look at whole matrices, and ZeRO shows an optimizer flat slices.
-_NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def import_deepspeed(on_cpu: bool) -> None:
@@ -39,28 +34,13 @@ def import_deepspeed(on_cpu: bool) -> None:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
-class _MovedGradient(Tensor):
-    """A placeholder for `.grad` that raises when used. ZeRO leaves None there, which torch's clipping would skip."""
+class ZeRO(Sharded):
+    """Trains one model with DeepSpeed's engine, driven directly: Accelerate steps it too early to clip.
 
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise ShardwiseError(
-            "The script uses a parameter's .grad, as torch.nn.utils.clip_grad_norm_ does, but ZeRO keeps gradients "
-            "elsewhere. Clip with accelerator.clip_grad_norm_, which returns the norm too, or use ddp.yaml."
-        )
+    The engine is built when the optimizer is prepared. Any other model stays whole on each rank.
+    """
 
-
-@cache
-def _moved_gradient(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=dtype, device=device).expand(shape).as_subclass(_MovedGradient)
-
-
-class ZeRO(Backend):
-    """Trains with DeepSpeed's engine, driven directly: Accelerate steps it inside `backward`, too early to clip."""
-
-    keeps_own_gradients = False
     counts_bytes = False
-    needs_autocast = True
     scales_loss_itself = True
 
     def __init__(self, on_cpu: bool, config: dict[str, Any]) -> None:
@@ -72,13 +52,16 @@ class ZeRO(Backend):
             "_offload" if zero.keys() & {"offload_optimizer", "offload_param"} else ""
         )
 
+    def forget(self) -> None:
+        super().forget()
+        self.engine: Any = None
+        self._has_gradients = self._is_reduced = False
+
     def start(self, precision: str) -> dict[str, Any]:
         config = self._config
         config["gradient_clipping"] = 0.0  # DeepSpeed's default is 1.0
         config["zero_force_ds_cpu_optimizer"] = False  # or offload replaces any optimizer by Adam
         config["train_micro_batch_size_per_gpu"] = 1  # until the loader is known
-        if self.shards_parameters:  # or accelerator.save_model raises, once training is over
-            config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         for name in DTYPES:
             config[name] = {"enabled": name == precision}
         config["fp16"] |= LOSS_SCALING
@@ -97,95 +80,193 @@ class ZeRO(Backend):
     def settings(self) -> dict[str, Any]:
         return {key: value for key, value in self._plugin.deepspeed_config.items() if key != "steps_per_print"}
 
-    def before_prepare(
-        self, accelerator: accelerate.Accelerator, model: nn.Module, optimizer: Optimizer, plan: BatchPlan | None
-    ) -> None:
-        super().before_prepare(accelerator, model, optimizer, plan)
-        if (kind := type(optimizer).__name__) in _NOT_ELEMENTWISE:
-            raise ShardwiseError(f"{kind} needs whole parameters, and {self.name} cuts them. Use ddp.yaml.")
-        accumulation = plan.accumulation if plan else accelerator.gradient_accumulation_steps
-        self._plugin.deepspeed_config["gradient_accumulation_steps"] = accumulation
-        self._plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = plan.micro_batch_size if plan else 1
-        accelerator.gradient_accumulation_steps = accumulation
+    # Preparing
 
-    def to_prepare(self) -> tuple[nn.Module, Optimizer]:
-        # DeepSpeed deletes empty groups, after which a scheduler would set each group to another's rate.
-        optimizer = self.optimizer
-        if not all(group["params"] for group in optimizer.param_groups):
-            optimizer = copy.copy(optimizer)  # shares the state and the groups themselves
-            optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
-        return self.module, optimizer
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        if self.engine is not None:
+            self._refuse("a second optimizer, or a group that is added after accelerator.prepare")
+        held = set(parameters_of(optimizer))
+        module = next((module for module in self.modules.values() if held <= set(module.parameters())), None)
+        if module is None:
+            self._refuse("an optimizer of anything but the parameters of one prepared model")
+        if not is_elementwise(optimizer):
+            self._refuse(f"{type(optimizer).__name__}, which needs whole parameters,")
+        if optimizer.state and not isinstance(optimizer, torch.optim.Adagrad):  # whose constructor makes it
+            self._refuse("an optimizer that has state before accelerator.prepare")
+        super().add_optimizer(optimizer)
+        self._check_shardable(module)
+        self._start_engine(module, optimizer)
 
-    def after_prepare(self, model: nn.Module, optimizer: AcceleratedOptimizer) -> None:
-        self.engine: Any = model
-        super().after_prepare(model, optimizer)
-        if self.shards_parameters and self.accelerator.compiles:
-            # Stage 3 hooks the modules inside a compiled block too, and Dynamo fails on its bookkeeping.
-            for module in self.module.modules():
-                for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    def _start_engine(self, module: nn.Module, optimizer: Optimizer) -> None:
+        places = self._find_places(module)
+        own = {self.names[p]: nn.Parameter(p.data.contiguous(), p.requires_grad) for p in module.parameters()}
+        for layer, key, name in places:
+            setattr(layer, key, own[name])
+        for group in optimizer.param_groups:
+            group["params"][:] = [own[self.names[parameter]] for parameter in group["params"]]
+        for parameter in list(optimizer.state):
+            optimizer.state[own[self.names[parameter]]] = optimizer.state.pop(parameter)
+        self._optimized = {name for group in self.group_names[optimizer] for name in group if own[name].requires_grad}
+        self._build_engine(module, optimizer)
+        self._make_proxies(places)
+        for name in self._optimized:
+            own[name].register_hook(self._refuse_outside_backward)
+        for name, layer in module.named_modules():
+            if layer is module or any(True for _ in layer.parameters()):
+                self._intercept(layer, name, self.engine if layer is module else partial(self._call_part, layer, name))
+            if self.shards_parameters and self.accelerator.compiles:
+                # Stage 3 hooks the modules inside a compiled block too, and Dynamo fails on its bookkeeping.
+                for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
                     hooks.update({key: torch.compiler.disable(hook) for key, hook in hooks.items()})
 
-    def _is_wrapped(self) -> bool:
-        import deepspeed
+    def _build_engine(self, module: nn.Module, optimizer: Optimizer, accumulation: int | None = None) -> None:
+        accelerator = self.accelerator
+        plan = accelerator.loaders[0].plan if accelerator.loaders else None
+        batches = accelerator.gradient_accumulation_steps
+        accumulation = accumulation or batches * (max(1, plan.accumulation) if plan else 1)
+        self._plugin.deepspeed_config["gradient_accumulation_steps"] = accumulation
+        self._plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = max(1, plan.micro_batch_size) if plan else 1
+        # DeepSpeed fails on a frozen group and deletes an empty one, after which a scheduler would mix up the rates.
+        trained = copy.copy(optimizer)  # shares the state and the groups themselves
+        trained.param_groups = [g for g in optimizer.param_groups if any(p.requires_grad for p in g["params"])]
+        known = [*accelerator._models], [*accelerator._optimizers]
+        accelerator.gradient_accumulation_steps = accumulation
+        self.engine = accelerate.Accelerator._prepare_deepspeed(accelerator, module, trained)[0]
+        accelerator.gradient_accumulation_steps = batches
+        accelerator._models, accelerator._optimizers = known
 
-        return isinstance(self.engine, deepspeed.DeepSpeedEngine) and self.engine.zero_optimization()
+    def _call_part(self, layer: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in layer.parameters()):
+            self._refuse(f"training through {name} outside the forward pass of the prepared model")
+        return layer(*args, **kwargs)
+
+    def _refuse(self, what: str, way_out: str = "Use fsdp.yaml or ddp.yaml.") -> NoReturn:
+        raise ShardwiseError(f"DeepSpeed cannot take {what} under {self.name}. {way_out}".replace(", under", " under"))
 
     def local_parameters(self) -> int:
         if not self.shards_parameters:
             return super().local_parameters()
-        return sum(p.ds_numel if p.ds_persist else p.ds_tensor.ds_numel for p in self.parameters.values())
+        whole = sum(parameter.numel() for parameter in self._replicated.values())
+        return whole + sum(p.ds_numel if p.ds_persist else p.ds_tensor.ds_numel for p in self.trained.values())
+
+    # What proxies ask
+
+    def whole(self, name: str) -> Tensor:
+        if self.shards_parameters:
+            return super().whole(name)
+        return self._values.setdefault(name, self.trained[name])
+
+    def _whole_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype.is_floating_point else dtype
+
+    def _write_value(self, shard: Shard, whole: Tensor) -> None:
+        """Keep the float32 master's further digits wherever a 16-bit value is unchanged."""
+        master = shard.view(shard.tensor)
+        part = part_of(whole, shard, master).to(master.device)
+        master.copy_(torch.where(master.to(part.dtype) == part, master, part))
+
+    def _set_trainable(self, name: str, trainable: bool) -> None:
+        self._refuse(f"a change of requires_grad after accelerator.prepare, as of {name},")
+
+    def whole_gradient(self, name: str) -> Tensor | None:
+        if self._has_gradients and name in self._optimized:
+            raise ShardwiseError(
+                "The script uses a parameter's .grad, as torch.nn.utils.clip_grad_norm_ and an optimizer that was not "
+                "prepared do, but ZeRO keeps gradients elsewhere. Clip with accelerator.clip_grad_norm_, which returns "
+                "the norm too, or use fsdp.yaml or ddp.yaml."
+            )
+        if self.trained[name].requires_grad and name not in self._optimized:
+            self._refuse(f"the use of the gradient of {name}, which is not in the prepared optimizer,")
+        return None
+
+    def set_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None or self._has_gradients:
+            self._refuse(f"an assignment to the .grad of {name}")
 
     # The step
 
-    def backward(self, loss: Tensor, is_last: bool, **kwargs: Any) -> None:
-        self._unmark_gradients()
-        self.engine.set_gradient_accumulation_boundary(is_last)
-        self.engine.backward(loss, scale_wrt_gas=False, **kwargs)
-        if is_last:
-            for parameter in self.parameters.values():
-                if parameter.requires_grad and parameter.grad is None:
-                    parameter.grad = _moved_gradient(parameter.shape, parameter.dtype, parameter.device)
+    def backward(self, loss: Tensor, synchronise: bool, **kwargs: Any) -> None:
+        if self.engine is None:
+            self._refuse("a backward pass without a prepared optimizer", "Prepare the optimizer with its model.")
+        if unknown := sorted(kwargs.keys() - {"retain_graph"}):
+            self._refuse(f"accelerator.backward({unknown[0]}=...)")
+        if self._is_reduced:
+            self._refuse("a second backward pass before optimizer.step(), outside accelerator.accumulate,")
+        with self._backward_pass(), self._averager.backward_pass(synchronise, self.current_loss_scale):
+            self._check_graph(leaves_of(loss))
+            self.engine.set_gradient_accumulation_boundary(synchronise)
+            self.engine.backward(loss, scale_wrt_gas=False, **kwargs)
+        self._has_gradients, self._is_reduced = True, synchronise
 
-    def _unmark_gradients(self) -> None:
-        for parameter in self.parameters.values():
-            if isinstance(parameter.grad, _MovedGradient):
-                parameter.grad = None
+    def _check_graph(self, leaves: set[Tensor] | None) -> None:
+        """DeepSpeed counts a missing gradient as zero, so weight decay and momentum would act where torch skips."""
+        if leaves is None:
+            return
+        if read := [name for tensor, name in self._gathered.items() if tensor in leaves]:
+            self._refuse(f"a loss that uses {read[0]} outside its module's forward pass, as a penalty does,")
+        if unused := sorted(name for name in self._optimized if self.trained[name] not in leaves):
+            self._refuse(
+                f"a loss that gives {unused[0]} no gradient", "Freeze it before prepare, or use fsdp.yaml or ddp.yaml."
+            )
 
-    def clip(self, max_norm: float) -> None:
+    def clip_in_step(self, optimizer: Optimizer | None, max_norm: float) -> None:
         self.engine.optimizer.clip_grad = max_norm
 
-    def clip_and_measure(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-        if norm_type != 2 or any(p.requires_grad for p in set(self.parameters.values()) - set(parameters)):
-            raise ShardwiseError(f"{self.name} can clip only the whole model's gradient, by its 2-norm.")
-        self._unmark_gradients()
-        self.clip(max_norm)
+    def clip_by_norm(self, parameters: list[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        given = {self.names.get(parameter) for parameter in parameters if parameter.requires_grad}
+        if norm_type != 2 or given != self._optimized:
+            self._refuse("clipping of anything but all that the optimizer trains, by the 2-norm,")
+        self.clip_in_step(None, max_norm)
         zero = self.engine.optimizer
-        if self.shards_parameters:
-            norms = [torch.as_tensor(norm, device=self.accelerator.device) for norm in zero._get_norm_groups()]
-            return torch.stack(norms).norm() / zero.loss_scale
-        return zero.scaled_global_norm() / zero.loss_scale
+        with self.updating():
+            if self.shards_parameters:
+                norms = [torch.as_tensor(norm, device=self.accelerator.device) for norm in zero._get_norm_groups()]
+                return torch.stack(norms).norm() / zero.loss_scale
+            return zero.scaled_global_norm() / zero.loss_scale
 
-    def step(self) -> None:
-        self._unmark_gradients()
-        self.engine.step()
+    def clip_by_value(self, parameters: list[Tensor], limit: float) -> None:
+        self._refuse("accelerator.clip_grad_value_")
+
+    def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
+        if not self._has_gradients:  # as torch's optimizers pass over parameters without one
+            return
+        with self.updating():
+            self.engine.step()
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # or its scheduler warns
+        self._has_gradients = self._is_reduced = False
         self._close_step()
 
+    def step_was_skipped(self) -> bool:
+        return bool(self.engine.optimizer.overflow)
+
+    def shards_state(self, optimizer: Optimizer) -> bool:
+        return True
+
+    def complete_gradients(self) -> None:
+        if self._has_gradients and not self._is_reduced:
+            self._refuse(
+                "clipping or a step before the accumulation is complete", "Clip under `if accelerator.sync_gradients`."
+            )
+
     def _close_step(self) -> None:
-        self.clip(0.0)
+        self.clip_in_step(None, 0.0)
         if self.engine.optimizer.overflow and not self.engine.fp16_enabled():
             # DeepSpeed would skip the step and train on, where the other backends meet a NaN and stop.
             raise FloatingPointError("the gradient is not finite")
 
-    def zero_grad(self, set_to_none: bool) -> None:
-        """Do nothing: the engine clears gradients as it steps."""
+    def zero_grad(self, owner: Optimizer | nn.Module, set_to_none: bool) -> None:
+        if isinstance(owner, nn.Module) and not any(self.names[p] in self.trained for p in owner.parameters()):
+            Backend.zero_grad(self, owner, set_to_none)
+        elif self._has_gradients:  # otherwise the engine has cleared them in its step
+            self._refuse("zero_grad() before optimizer.step()")
 
     # The state
 
     def shards(self) -> Iterator[Shard]:
-        trained = {name for group in self.group_names for name in group}
-        for name, parameter in self.parameters.items():
-            if self.shards_parameters:
-                yield self._partition(name, parameter, name in trained and parameter.requires_grad)
+        for name, given in self.parameters.items():
+            parameter = self.trained.get(name, given)
+            if self.shards_parameters and name in self.trained:
+                yield self._partition(name, parameter, name in self._optimized)
             elif not hasattr(parameter, "_hp_mapping"):
                 yield Shard(name, parameter, replicated=True)
             elif mapping := parameter._hp_mapping:
@@ -196,7 +277,7 @@ class ZeRO(Backend):
     def _partition(self, name: str, parameter: Any, trained: bool) -> Shard:
         """Return a parameter's stage 3 shard, without the padding up to a multiple of the ranks."""
         size = parameter.ds_tensor.ds_numel
-        start = min(parameter.ds_numel, dist.get_rank() * size)
+        start = min(parameter.ds_numel, self.placement.rank * size)
         tensor, offset = parameter.ds_tensor, 0
         if trained:
             zero = self.engine.optimizer
@@ -205,6 +286,8 @@ class ZeRO(Backend):
         return Shard(name, tensor, partial(_narrow, offset, min(size, parameter.ds_numel - start)), start=start)
 
     def refresh_weights(self) -> None:
+        if self.engine is None:
+            return
         zero = self.engine.optimizer
         if not self.shards_parameters:
             zero.update_lp_params()

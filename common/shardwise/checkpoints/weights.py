@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from math import prod
 
 import torch
-from torch import Tensor
 
 from shardwise.backends.base import Backend, Shard
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter
@@ -32,7 +31,7 @@ def write_weights(backend: Backend, writer: TensorWriter) -> None:
             raise FloatingPointError(f"{shard.name} is not finite")
         writer.add(f"model/{shard.name}", run, backend.shapes[shard.name], shard.start)
     if backend.placement.replica == 0:
-        for name, buffer in _buffers(backend).items():
+        for name, buffer in backend.buffers().items():
             writer.add(f"model/{name}", buffer, buffer.shape)
 
 
@@ -48,7 +47,7 @@ def check_weights(backend: Backend, stored: TensorReader, source: object) -> Non
     if differences:
         more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
         complaint = f"{source} holds another model: {'; '.join(differences[:3])}{more}."
-        raise ShardwiseError(" ".join([complaint, *getattr(backend.module, "advice_on", lambda _: [])(there)]))
+        raise ShardwiseError(" ".join([complaint, *getattr(backend.modules[""], "advice_on", lambda _: [])(there)]))
 
 
 @torch.no_grad()
@@ -56,10 +55,6 @@ def read_weights(backend: Backend, stored: TensorReader) -> None:
     """Load this rank's part of the parameters and buffers."""
     for shard in backend.shards():
         stored.fill(shard.view(shard.tensor), f"model/{shard.name}", shard.start)
-    for name, buffer in _buffers(backend).items():
+    for name, buffer in backend.buffers().items():
         stored.fill(buffer, f"model/{name}")
     backend.refresh_weights()
-
-
-def _buffers(backend: Backend) -> dict[str, Tensor]:
-    return {name: backend.module.get_buffer(name) for name in backend.buffer_names}

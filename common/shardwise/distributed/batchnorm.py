@@ -41,12 +41,12 @@ def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: P
 
 
 def evaluate_as_rank_0(model: nn.Module) -> None:
-    """Evaluate with rank 0's running statistics, which checkpoints hold. DDP does so by itself."""
-    buffers = [buffer for layer in model.modules() if isinstance(layer, _BatchNorm) for buffer in layer.buffers()]
+    """Evaluate with rank 0's running statistics, which checkpoints hold."""
     may_differ = True
 
     def agree(module: nn.Module, _: Any) -> None:
         nonlocal may_differ
+        buffers = (buffer for layer in model.modules() if isinstance(layer, _BatchNorm) for buffer in layer.buffers())
         for buffer in buffers if may_differ and not module.training else ():
             dist.broadcast(buffer, src=0)
         may_differ = module.training

@@ -7,6 +7,9 @@ import torch.distributed as dist
 
 from shardwise.errors import ShardwiseError
 
+before_collective: Callable[[], None] = lambda: None  # noqa: E731
+"""Replaced by `shardwise.distributed.rendezvous`, once a model is sharded."""
+
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -16,11 +19,18 @@ def ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def barrier() -> None:
+    if ranks() > 1:
+        before_collective()
+        dist.barrier()
+
+
 def from_each_rank[T](value: T) -> list[T]:
     """Gather a value from every rank, in rank order."""
     if ranks() == 1:
         return [value]
     values: list[Any] = [None] * ranks()
+    before_collective()
     dist.all_gather_object(values, value)
     return values
 
@@ -34,6 +44,7 @@ def on_main_rank[T](action: Callable[[], T]) -> T:
         outcome[0] = action() if rank() == 0 else None
     except ShardwiseError as error:
         outcome[1] = str(error)
+    before_collective()
     dist.broadcast_object_list(outcome)
     if outcome[1] is not None:
         raise ShardwiseError(outcome[1])

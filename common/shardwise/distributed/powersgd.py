@@ -31,6 +31,7 @@ class PowerSGD:
         if self._as_one_matrix:
             side = isqrt(sum(p.numel() for p in parameters.values()) - 1) + 1
             shapes = {_WHOLE_MODEL: (side, side)}
+        self._errors, self._right_factors = {}, {}
         device = next(iter(parameters.values())).device
         for name, (rows, columns) in shapes.items():
             if 2 * (rows + columns) * self._rank < rows * columns:  # or it is sent whole

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.distributed import shared_memory
+from shardwise.distributed import collectives, shared_memory
 from shardwise.distributed.collectives import ranks
 
 _sent = 0.0
@@ -19,6 +19,10 @@ def use_shared_memory(wanted: bool) -> None:
     _shared = shared_memory.connect() if wanted else None
 
 
+def uses_shared_memory() -> bool:
+    return _shared is not None
+
+
 def bytes_sent() -> int:
     """Return the payload bytes that this rank has sent since it started."""
     return round(_sent)
@@ -29,16 +33,18 @@ def count(sent: float) -> None:
     _sent += sent
 
 
-def all_reduce(tensor: Tensor, async_op: bool = False) -> Any:
-    """Sum in place, and return the work if it is still under way."""
+def all_reduce(tensor: Tensor, async_op: bool = False, group: Any = None) -> Any:
+    """Sum in place, and return the work if it is still under way. `group` must span all ranks."""
+    collectives.before_collective()
     count(2 * tensor.nbytes * (ranks() - 1) / ranks())  # a rank sends all but its own share of the tensor, twice
     if _shared:
         return _shared.all_reduce(tensor)
-    return dist.all_reduce(tensor, async_op=async_op) if dist.is_initialized() else None
+    return dist.all_reduce(tensor, group=group, async_op=async_op) if dist.is_initialized() else None
 
 
 def exchange(outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
     """Send and receive contiguous tensors, both keyed by the other rank, and wait for all. Every rank calls this."""
+    collectives.before_collective()
     count(sum(tensor.nbytes for tensor in outgoing.values()))
     if _shared:
         _shared.exchange(outgoing, incoming)

@@ -1,6 +1,6 @@
-"""Clipping by the global norm, on CPUs.
+"""The squared 2-norm of many tensors, for clipping.
 
-There torch's float32 norm adds squares one after another, and is off by 3e-4 at a million elements. The error
+On a CPU torch's float32 norm adds squares one after another, and is off by 3e-4 at a million elements. The error
 depends on how the gradient is sharded, so backends would take different steps.
 """
 
@@ -9,23 +9,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise.distributed import traffic
-
 _RUN = 2048
 
 
-@torch.no_grad()
-def clip_gradients(gradients: Sequence[Tensor], max_norm: float, are_shards: bool) -> Tensor:
-    """Scale them in place as torch does, and return the norm that they had."""
-    norms = [torch.zeros(1)]
-    for gradient in gradients:
-        flat = gradient.reshape(-1)
-        whole = len(flat) - len(flat) % _RUN
-        norms += [torch.linalg.vector_norm(runs, dim=1) for runs in (flat[:whole].view(-1, _RUN), flat[None, whole:])]
-    squared = torch.cat(norms).double().square().sum()
-    if are_shards:
-        traffic.all_reduce(squared)
-    norm = squared.sqrt().float()
-    if not (factor := max_norm / (norm + 1e-6)) >= 1:  # a NaN spreads, and stops the run
-        torch._foreach_mul_(list(gradients), factor)
-    return norm
+def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Return the sum of all squares, as float64 on `device`."""
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    norms = torch.cat([*map(_norms_of_runs, tensors)]) if tensors[0].is_cpu else _plain_norms(tensors)
+    return norms.double().square().sum().to(device)
+
+
+def _plain_norms(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors)))
+
+
+def _norms_of_runs(tensor: Tensor) -> Tensor:
+    flat = tensor.reshape(-1)
+    whole = len(flat) - len(flat) % _RUN
+    runs = (flat[:whole].view(-1, _RUN), flat[None, whole:])
+    return torch.cat([torch.linalg.vector_norm(rows, dim=1) for rows in runs])

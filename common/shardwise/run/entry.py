@@ -36,13 +36,15 @@ def run_recipe[Config: RunConfig](main: Callable[[Config], None], config_type: t
             config = parse_config(config_type, sys.argv[1:], sys.modules[main.__module__].__doc__)
         import torch.distributed as dist
 
+        from shardwise.distributed.collectives import barrier
+
         follow_other_ranks(find_launcher(), done)  # by now, the launcher has started them all
         try:
             main(config)
         except Stop as stop:
             status = int(stop.code or 0)
         if dist.is_initialized():
-            dist.barrier()  # launchers kill the other ranks as soon as one exits non-zero
+            barrier()  # launchers kill the other ranks as soon as one exits non-zero
             done.set()
             leave_process_group(status)
     except KeyboardInterrupt:
