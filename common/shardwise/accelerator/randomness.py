@@ -1,6 +1,6 @@
 """Makes dropout and other random draws independent of the backend, the ranks and the micro-batch.
 
-While a prepared loader's batch is in hand, torch's random operations take their values from `kernels.dropout`, by the
+While a prepared loader's batch is in hand, torch's random operations take their values from `kernels.noise`, by the
 batch's key, the number of the draw, and the coordinates that each element has in the global batch. They are replaced
 in torch's dispatcher, which catches every caller and costs other operations nothing.
 
@@ -26,7 +26,7 @@ from torch import DispatchKey, Tensor, nn
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.distributed.batching import MicroBatch
 from shardwise.distributed.collectives import from_each_rank
-from shardwise.kernels.dropout import keep_mask, random_bits
+from shardwise.kernels.noise import keep_mask, random_bits
 from shardwise.utils.seeding import derive_seed, seed_host
 
 _HALF = 2**32

@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy import stats
 
-from shardwise.kernels.dropout import keep_mask, random_bits
+from shardwise.kernels.noise import keep_mask, random_bits
 
 CPU = torch.device("cpu")
 
