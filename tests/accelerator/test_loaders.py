@@ -250,6 +250,12 @@ def test_a_state_saved_at_any_batch_resumes_exactly_on_other_ranks(name, by_itse
         assert rest == seen[done : done + len(rest)] and len(rest) > 3
 
 
+def test_a_state_brings_its_seed():
+    saved, resumed = (prepared(DataLoader(Augmented(), 4, shuffle=True), seed=seed) for seed in (1, 2))
+    resumed.load_state_dict(saved.state_dict())
+    assert listed(resumed) == listed(saved)
+
+
 def test_after_a_break_only_a_script_that_skips_repeats_the_pass():
     expected, loader = prepared(LOADERS["generator"]()), prepared(LOADERS["generator"]())
     next(iter(loader))

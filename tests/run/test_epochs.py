@@ -38,13 +38,12 @@ def plain_losses(source, steps):
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        losses.append((loss.item(), len(batches)))
+        losses.append(loss.item() * 2 / len(batches))
     return losses
 
 
 def assert_trained_as_plain(folder, source, steps):
-    pairs = zip(column(folder, "loss"), plain_losses(source, steps), strict=True)
-    assert all(ours == pytest.approx(plain, rel=1e-5) for ours, (plain, batches) in pairs if batches == 2)
+    assert column(folder, "loss") == pytest.approx(plain_losses(source, steps), rel=1e-5)
 
 
 @pytest.mark.parametrize(

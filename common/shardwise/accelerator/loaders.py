@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, count, islice, tee
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.state import GradientState
@@ -31,6 +31,8 @@ from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.errors import ShardwiseError
 from shardwise.utils.seeding import derive_seed, forked_rng, seed_host
+
+_LONGEST_ORDER = 2**20  # batches drawn at once: an endless sampler may claim a length
 
 logger = logging.getLogger(__name__)
 
@@ -91,9 +93,10 @@ class MapLoader(PreparedLoader):
             self.dataset = dataset = dataset.for_stage(self._place.is_first_stage, self._place.is_last_stage)
         is_batched = loader.batch_sampler is not None
         self._source: Any = loader.batch_sampler if is_batched else loader.sampler
-        self._sampler = self._source
-        while hasattr(self._sampler, "sampler"):
-            self._sampler = self._sampler.sampler
+        sampler = cast(Any, self._source)
+        while hasattr(sampler, "sampler"):
+            sampler = sampler.sampler
+        self._sampler = sampler
         if isinstance(self._sampler, DistributedSampler):  # or it would be divided twice
             self._sampler.num_replicas, self._sampler.rank = 1, 0
             self._sampler.num_samples = self._sampler.total_size = len(self._sampler.dataset)  # type: ignore[arg-type]
@@ -153,7 +156,7 @@ class MapLoader(PreparedLoader):
 
     def _order(self, epoch: int) -> Iterator[Any]:
         """Yield the sampler's batches. What it draws from the global generators is the same on every rank."""
-        seed = self._seed_of("order", epoch)
+        seed = derive_seed(*self._seed_keys("order", epoch))
         if self.follows_seed and isinstance(generator := getattr(self._sampler, "generator", None), torch.Generator):
             generator.manual_seed(seed)
         elif self.generator is not None and not (self.persistent_workers and epoch):
@@ -193,7 +196,7 @@ class MapLoader(PreparedLoader):
         pieces = ((batch, piece) for batch, micro_batches in batches for piece in micro_batches)
         if self._is_tensors:
             return (self._rows(piece.indices) for _, piece in pieces)
-        seeds = ("sample", self._seed, epoch, *([f"loader {self.number}"] if self.number else []))
+        seeds = self._seed_keys("sample", epoch)
         # Any other sampler may repeat an index, and each of its turns should be augmented anew.
         by_index = bool(self._sorting) or (self._is_plain and len(self._sampler) <= len(self.dataset))  # type: ignore[arg-type]
         return self._workers.read(
@@ -204,9 +207,6 @@ class MapLoader(PreparedLoader):
         """Read a TensorDataset's micro-batch with one indexing operation for each tensor."""
         batch, pins = self.dataset[torch.as_tensor(rows)], self.device is not None and self.device.type != "cpu"
         return [t.pin_memory() if pins and t.is_cpu else t for t in batch]
-
-
-_LONGEST_ORDER = 2**20  # batches drawn at once: an endless sampler may claim a length
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from shardwise.accelerator.tracking import BatchTracker
 from shardwise.backends.loader import ShardedLoader, WholeBatch
 from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement
 from shardwise.distributed.collectives import from_each_rank
-from shardwise.utils.seeding import derive_seed
 
 Batches = Generator[tuple[list[MicroBatch], Iterator[Any], bool]]
 """For each batch: this rank's micro-batches, an iterator that gives their data next, and whether it is the last."""
@@ -98,9 +97,9 @@ class PreparedLoader(ShardedLoader):
         self._tell_epoch()
 
     def _tell_epoch(self) -> None:
-        sampler = self.sampler if self.follows_seed else getattr(self.batch_sampler, "sampler", None)
-        inner = getattr(self.batch_sampler, "sampler", None)
-        for owner in {id(o): o for o in (self.batch_sampler, sampler, inner, self.dataset)}.values():
+        sampler = getattr(self.batch_sampler, "sampler", self.sampler if self.follows_seed else None)
+        owners: list[Any] = [self.batch_sampler, sampler, self.dataset]
+        for owner in owners:
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(self.iteration)
 
@@ -124,7 +123,7 @@ class PreparedLoader(ShardedLoader):
                     gave_any = True
                     for micro_batch in micro_batches[-1:] if self._whole_batches else micro_batches:
                         item = WholeBatch(micro_batches, data) if self._whole_batches else next(data)
-                        start["batches"] = micro_batch.key[2] + micro_batch.is_last
+                        position.unfinished, start["batches"] = start, micro_batch.key[2] + micro_batch.is_last
                         if self.end_of_dataloader and micro_batch.is_last:
                             position.unfinished, position.next_iteration = None, self.iteration + 1
                         self._tracker.yielded(micro_batch, None if self._whole_batches else item)
@@ -169,6 +168,7 @@ class PreparedLoader(ShardedLoader):
         """Return what a loader on any number of ranks needs to go on exactly as this one would."""
         position = self._position
         return {
+            "seed": self._seed,  # a script that sets none has another at each launch
             "epoch": position.epoch,
             "iteration": position.next_iteration or self.iteration,
             "generators": get_states(self._generators()),
@@ -177,13 +177,14 @@ class PreparedLoader(ShardedLoader):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. If it was saved in mid-epoch, the next pass repeats that epoch's order."""
-        position = self._position
+        position, self._seed = self._position, state["seed"]
         self.iteration, position.epoch, position.first_batch = state["iteration"], state["epoch"], 0
         position.loaded, position.unfinished, position.was_loaded = state["unfinished"], None, True
         set_states(self._generators(), state["generators"])
 
-    def _seed_of(self, purpose: str, epoch: int) -> int:
-        return derive_seed(purpose, self._seed, epoch, *([f"loader {self.number}"] if self.number else []))
+    def _seed_keys(self, purpose: str, epoch: int) -> tuple[int | str, ...]:
+        """Return what a pass's draws are derived from. The first loader's are those that stored runs were made with."""
+        return (purpose, self._seed, epoch, f"loader {self.number}") if self.number else (purpose, self._seed, epoch)
 
     @property
     def _cutting(self) -> BatchPlan:

@@ -48,7 +48,7 @@ class StreamLoader(PreparedLoader):
 
     def _read(self, epoch: int) -> Any:
         """Yield the stream's batches. What it draws from the global generators is the same on every rank."""
-        seed = self._seed_of("stream", epoch)
+        seed = derive_seed(*self._seed_keys("stream", epoch))
         own = None if self.follows_seed else self.generator
         batches: Iterator[Any] = self._workers.read(generator=own or torch.Generator().manual_seed(seed))
         if self.num_workers:

@@ -186,7 +186,8 @@ class Run:
 
     def batches(self, loader: ShardedLoader) -> Iterator[Any]:
         """Yield this rank's micro-batches of what remains of the epoch, with the trained models in training mode."""
-        accelerator, samples = self._accelerator, 0
+        accelerator = self._accelerator
+        sizes: list[int] = []  # of the step's batches
         for model in accelerator.trained_models:
             model.train()
         self._timer.start_step()
@@ -201,23 +202,26 @@ class Run:
             finally:
                 self._in_batches = False
             if micro_batch and micro_batch.is_last:
-                samples += micro_batch.batch_samples
+                sizes.append(micro_batch.batch_samples)
                 if accelerator.sync_gradients:
                     self._clock.enter("other")
                     self._epochs.count_step(micro_batch.key, ends_pass)
-                    self._close_step(float(lr), samples)
-                    samples = 0
+                    self._close_step(float(lr), sizes)
+                    sizes = []
             self._clock.enter("data")
         self._clock.enter("other")
 
-    def _close_step(self, lr: float, samples: int) -> None:
+    def _close_step(self, lr: float, sizes: list[int]) -> None:
         progress, config = self.progress, self._config
         progress.step += 1
         progress.batches_done += 1
-        self._timer.end_step(samples)
+        self._timer.end_step(sum(sizes))
         self._profiling.end_step()
         record = partial(self._record_step, progress.step, progress.epochs_done + 1, lr)
-        agreed = self._sync.exchange(self._flags(), self._accelerator.loss_share, record)
+        loss, full = self._accelerator.loss_share, self._accelerator.gradient_accumulation_steps
+        if len(sizes) < full:  # the gradient of a short last step is smaller, but its mean loss is not
+            loss = loss * (full / len(sizes))
+        agreed = self._sync.exchange(self._flags(), loss, record)
         self._stop_if_asked(agreed)
         if config.trial_steps and progress.step >= config.trial_steps:
             raise Stop("stopped", 0)
