@@ -139,6 +139,11 @@ class FSDP(Sharded):
             if isinstance(layer._parameters[key], DTensor):
                 layer._parameters[key] = self.parameters[name]  # type: ignore[assignment]
 
+    def _set_trainable(self, name: str, trainable: bool) -> None:
+        super()._set_trainable(name, trainable)
+        self._unsharded.pop(name, None)
+        self.refresh_weights()  # FSDP looks at it when it gathers
+
     def _is_needed_in_module(self, own: Tensor) -> bool:
         return not isinstance(own, DTensor)
 
