@@ -1,14 +1,7 @@
 """The `--model.*` and `--data.*` options. They import nothing heavy, so that a recipe can parse its flags at once."""
 
-from shardwise.options.darcy import DarcyConfig
-from shardwise.options.graphcast import GraphCastConfig
-from shardwise.options.images import ImageConfig
-from shardwise.options.lstm import LSTMConfig
-from shardwise.options.mnist import MNISTConfig
-from shardwise.options.resnet import ResNetConfig
-from shardwise.options.text import TextConfig
-from shardwise.options.tfno import TFNOConfig
-from shardwise.options.weather import WeatherConfig
+from shardwise.options.data import DarcyConfig, ImageConfig, TextConfig, WeatherConfig
+from shardwise.options.models import GraphCastConfig, LSTMConfig, MNISTConfig, ResNetConfig, TFNOConfig
 
 __all__ = [
     "DarcyConfig",
