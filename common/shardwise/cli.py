@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -10,7 +11,6 @@ from pathlib import Path
 from shardwise.checkpoints import MODEL_FILE
 from shardwise.compare import command as compare
 from shardwise.errors import ShardwiseError
-from shardwise.experiments.command import add_sweep_arguments, add_tune_arguments
 from shardwise.utils.files import expand_home
 from shardwise.utils.scaffold import copy_starter_files
 
@@ -24,45 +24,18 @@ _PREDICTORS = {
 
 
 def main() -> None:
+    """Parse the command line and run a command. Each imports what it needs, so that --help is instant."""
     parser = argparse.ArgumentParser(prog="shardwise", description="Tools around the Shardwise recipes.")
     parser.add_argument("--version", action="version", version=f"shardwise {version('shardwise')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     init = commands.add_parser("init", help="copy the recipes and the backend configs into a folder")
     init.add_argument("folder", type=_path, nargs="?", default=Path(), metavar="DIR", help="default: this folder")
     init.set_defaults(command=_init)
-
     compare.add_arguments(commands.add_parser("compare", help="show how runs differ, and whether their losses agree"))
-    add_sweep_arguments(commands.add_parser("sweep", help="run a recipe over a grid of settings, and compare the runs"))
-    add_tune_arguments(commands.add_parser("tune", help="find the fastest backend and micro-batch size that fit"))
-
-    predict = commands.add_parser("predict", help="use a run's best model", argument_default=argparse.SUPPRESS)
-    predict.add_argument("run", type=_path, metavar="RUN", help="the run folder")
-    predict.add_argument("input", metavar="INPUT", help="what the run's model takes: images, fields, a text or weather")
-    predict.add_argument(
-        "--output",
-        type=_path,
-        required=True,
-        metavar="FILE",
-        help="for images .csv or .json; fields .pt, .npy or .npz; a text .json or .txt; weather .nc or .zarr",
-    )
-    predict.add_argument("--steps", type=int, metavar="N", help="words to add (50), or steps to forecast (1)")
-    predict.add_argument("--temperature", type=float, metavar="T", help="of the words added (1); 0 takes the likeliest")
-    predict.add_argument("--seed", type=int, metavar="N", help="of the words added (0)")
-    predict.add_argument(
-        "--start",
-        metavar="TIME",
-        help="the later of the two input times, such as 2020-01-31T06:00; default: the input's last time, "
-        "or in a file laid out like DeepMind's examples the last one before its targets",
-    )
-    predict.set_defaults(command=_predict)
-
-    imports = commands.add_parser("import-graphcast", help="turn a checkpoint in DeepMind's layout into a run")
-    imports.add_argument("params", type=_path, metavar="PARAMS.npz", help="the checkpoint")
-    imports.add_argument(
-        "--stats", type=_path, required=True, metavar="DIR", help="the folder of its three *_by_level.nc files"
-    )
-    imports.add_argument("--output", type=_path, required=True, metavar="RUN", help="the new run folder")
-    imports.set_defaults(command=_import_graphcast)
+    _add_sweep(commands.add_parser("sweep", help="run a recipe over a grid of settings, and compare the runs"))
+    _add_tune(commands.add_parser("tune", help="find the fastest backend and micro-batch size that fit"))
+    _add_predict(commands.add_parser("predict", help="use a run's best model", argument_default=argparse.SUPPRESS))
+    _add_import(commands.add_parser("import-graphcast", help="turn a checkpoint in DeepMind's layout into a run"))
 
     arguments, unknown = parser.parse_known_args(sys.argv[1:] or ["--help"])
     if "flags" in arguments:
@@ -80,6 +53,73 @@ def _init(arguments: argparse.Namespace) -> None:
     copy_starter_files(folder)
     print(f"The recipes and configs are in {folder.resolve()}. From there, try:")
     print("  accelerate launch --config_file fsdp.yaml recipes/tfno.py")
+
+
+def _pass_other_flags_to_recipe(parser: argparse.ArgumentParser) -> None:
+    """Have `main` collect the flags that this command does not know, as `flags`."""
+    parser.epilog, parser.allow_abbrev = "Further flags, such as --epochs 1, go to the recipe.", False
+    parser.set_defaults(flags=[])
+
+
+def _add_sweep(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run a recipe over a grid of settings, and compare the runs. The same command again resumes."
+    _pass_other_flags_to_recipe(parser)
+    parser.add_argument("sweep", type=_path, metavar="SWEEP.yaml", help="the recipe and the grid; sweeps/ has examples")
+    parser.add_argument(
+        "--output", type=_path, required=True, metavar="DIR", help="the folder for the runs and report.html"
+    )
+    parser.add_argument("--dry_run", "--dry-run", action="store_true", help="only print the commands")
+    parser.set_defaults(command=_sweep)
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    from shardwise.experiments.sweep import sweep
+
+    sys.exit(sweep(arguments.sweep, arguments.output, arguments.flags, arguments.dry_run))
+
+
+def _add_tune(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Try backends and micro-batch sizes for a few steps each, and write the fastest that fits."
+    _pass_other_flags_to_recipe(parser)
+    parser.add_argument("recipe", type=_path, metavar="RECIPE", help="a recipe's Python file")
+    parser.add_argument(
+        "--memory", type=memory_size, metavar="SIZE", help="for each rank, as 8GB or 7.5GiB; default: what there is"
+    )
+    parser.add_argument("--output", type=_path, metavar="FILE", help="the launcher file to write; default: tuned.yaml")
+    parser.add_argument(
+        "--num_processes", type=_count, metavar="N", help="ranks; default: one a GPU, or one a core up to 4"
+    )
+    parser.add_argument("--trial_steps", type=_count, metavar="N", help="default: 3, or more if steps are short")
+    parser.set_defaults(command=_tune)
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    from shardwise.experiments.tune import tune
+
+    ranks, steps = arguments.num_processes, arguments.trial_steps
+    sys.exit(tune(arguments.recipe, arguments.flags, arguments.memory, arguments.output, ranks, steps))
+
+
+def _add_predict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=_path, metavar="RUN", help="the run folder")
+    parser.add_argument("input", metavar="INPUT", help="what the run's model takes: images, fields, a text or weather")
+    parser.add_argument(
+        "--output",
+        type=_path,
+        required=True,
+        metavar="FILE",
+        help="for images .csv or .json; fields .pt, .npy or .npz; a text .json or .txt; weather .nc or .zarr",
+    )
+    parser.add_argument("--steps", type=int, metavar="N", help="words to add (50), or steps to forecast (1)")
+    parser.add_argument("--temperature", type=float, metavar="T", help="of the words added (1); 0 takes the likeliest")
+    parser.add_argument("--seed", type=int, metavar="N", help="of the words added (0)")
+    parser.add_argument(
+        "--start",
+        metavar="TIME",
+        help="the later of the two input times, such as 2020-01-31T06:00; default: the input's last time, "
+        "or in a file laid out like DeepMind's examples the last one before its targets",
+    )
+    parser.set_defaults(command=_predict)
 
 
 def _predict(arguments: argparse.Namespace) -> None:
@@ -107,6 +147,15 @@ def _predict(arguments: argparse.Namespace) -> None:
     print(predict(arguments.run, arguments.input, arguments.output, **options))
 
 
+def _add_import(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("params", type=_path, metavar="PARAMS.npz", help="the checkpoint")
+    parser.add_argument(
+        "--stats", type=_path, required=True, metavar="DIR", help="the folder of its three *_by_level.nc files"
+    )
+    parser.add_argument("--output", type=_path, required=True, metavar="RUN", help="the new run folder")
+    parser.set_defaults(command=_import_graphcast)
+
+
 def _import_graphcast(arguments: argparse.Namespace) -> None:
     from shardwise.forecast.deepmind import import_graphcast
 
@@ -115,6 +164,21 @@ def _import_graphcast(arguments: argparse.Namespace) -> None:
     print(f"Imported into {run}. The checkpoint's licence: {licence.strip()}")
     print(f"  to forecast:  shardwise predict {run} INPUT --steps 4 --output forecast.nc")
     print(f"  to fine-tune: recipes/graphcast.py --config {run / 'config.yaml'} --init_from {run} --data.path DATA")
+
+
+def memory_size(text: str) -> int:
+    """Parse a size such as 8GB or 7.5GiB into bytes."""
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([KMGT])(I?)B?", text.strip().upper()):
+        number, prefix, binary = match.groups()
+        if size := int(float(number) * (1024 if binary else 1000) ** ("KMGT".index(prefix) + 1)):
+            return size
+    raise argparse.ArgumentTypeError(f"must be a positive size with its unit, such as 8GB or 7.5GiB, not {text!r}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
 
 
 def _path(text: str) -> Path:

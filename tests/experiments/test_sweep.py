@@ -16,7 +16,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.experiments import sweep as sweeping
 from shardwise.experiments.child import Ending
 from shardwise.experiments.grid import plan_runs, run_names
-from shardwise.experiments.options import as_flags
+from shardwise.experiments.launcher import as_flags
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from launching import BIN, TOY, Job
+from shardwise.cli import memory_size
 from shardwise.errors import ShardwiseError
 from shardwise.experiments import tune as tuning
 from shardwise.experiments.child import Ending
-from shardwise.experiments.command import memory_size
-from shardwise.experiments.search import Choice, Search, Trial, fastest, usable_backends
-from shardwise.experiments.trials import Trials, judge
+from shardwise.experiments.trials import Choice, Trial, Trials, judge
+from shardwise.experiments.tune import Search, fastest, usable_backends
 
 # A model's state on each rank, and its speed.
 MODEL = {

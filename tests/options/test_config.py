@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from launching import ROOT, TFNO, TOY, fail, launcher, succeed, summary
+from parsing import parse
 from shardwise import ShardwiseError
 from shardwise.config import parse_config
 from shardwise.distributed.batching import BatchPlan
@@ -16,13 +17,6 @@ from shardwise.launch.deepspeed_config import read_deepspeed_config
 from shardwise.launch.launcher import Launcher
 from shardwise.launch.settings import BATCH, CLIPPING, MICRO_BATCH, PRECISION, AgreedSettings
 from shardwise.utils.host import usable_cores
-
-sys.path.append(str(ROOT / "recipes"))
-from tfno import Config
-
-
-def parse(*arguments):
-    return parse_config(Config, list(map(str, arguments)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -123,8 +117,8 @@ def test_presets_parse(preset):
 def plan_with_json(tmp_path, settings, flags=()):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2}} | settings), encoding="utf-8-sig")
     settings = AgreedSettings()
-    for claim in flags:
-        settings.add(*claim)
+    for flag in flags:
+        settings.add(*flag)
     read_deepspeed_config(tmp_path / "ds.json", Launcher(), settings)
     return BatchPlan.agreed(8, 2, settings)
 

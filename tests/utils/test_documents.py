@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from test_config import parse
 
 from launching import ROOT, TFNO
+from parsing import parse
 from shardwise import ShardwiseError
 from shardwise.compare import compare_runs
 from shardwise.experiments.sweep import sweep
@@ -45,7 +45,7 @@ def test_every_way_in_gives_one_line(kind, tmp_path, monkeypatch):
         Path(f"{name}.yaml").write_text(f"recipe: {TFNO[0]}\n{line}\n")
     for place, attempt in (
         ("bad.yaml", lambda: parse("--config", "bad.yaml")),
-        ("", lambda: parse("--model", "bad.yaml")),
+        ("bad.yaml", lambda: parse("--model", "bad.yaml")),
         ("--model.n_modes", lambda: parse("--model.n_modes", text)),
         ("--lr", lambda: parse(f"--lr={text}")),
         *(("bad.yaml", lambda n=n: sweep(Path(f"{n}.yaml"), Path("out"), [])) for n in ("bad", "config", "backend")),
@@ -77,6 +77,35 @@ def test_other_files_that_cannot_be_walked_are_refused(name, text, tmp_path, mon
         with pytest.raises(ShardwiseError) as refusal:
             attempt()
         assert str(refusal.value).count("\n") < 3
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("a: 1\nb: c: d", "line 2, column 5"),
+        ("a: 1\nb: [1, 2\nc: 3\n", "line 3, column 2: .* at line 2, column 4"),
+        ("a:\n\tb: 1\n", "line 2, column 1"),
+        ("a: 1\r\n  b: 2\r\n", "line 2, column 4"),
+        ("a: 'open", "line ., column .: .* at line 1, column 4"),
+        ("a: *missing", "line 1, column 4"),
+        ("a: !custom 1", "line 1, column 4"),
+        ("a: 1\n---\na: 2", "line 2, column 1"),
+        ("# größer\nä: \x07", "line 2, column 4"),
+    ],
+)
+def test_a_syntax_error_is_one_line_with_its_place(text, place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("bad.yaml").write_bytes(text.encode())
+    for attempt in (
+        lambda: parse("--config", "bad.yaml"),
+        lambda: parse("--model", "bad.yaml"),
+        lambda: parse("--data=bad.yaml"),
+        lambda: sweep(Path("bad.yaml"), Path("out"), []),
+    ):
+        with pytest.raises(ShardwiseError, match=rf"^bad\.yaml: It is not valid YAML at {place}.*\Z"):
+            attempt()
+    with pytest.raises(ValueError, match=rf"^It is not valid YAML at {place}.*\Z"):
+        parse_yaml(text.encode())
 
 
 def test_ordinary_anchors_and_merge_keys_work(tmp_path):

@@ -1,4 +1,4 @@
-"""Scoring an image classifier, and pictures of where it goes wrong."""
+"""Using an image classifier: scores, pictures of its mistakes, and `shardwise predict`."""
 
 from shardwise.classification.scorer import Scorer
 

@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from shardwise.checkpoints.model_file import load_model
 from shardwise.data.images import ImageFormat, Transform
-from shardwise.data.images.unlabelled import read_images
+from shardwise.data.images.load import read_images
 from shardwise.errors import ShardwiseError
-from shardwise.tasks.predict import check_output, input_path, start_device
+from shardwise.tasks.predict import check_output, input_path, start_device, writing
 from shardwise.utils.files import replacing
-from shardwise.utils.tables import write_csv
+from shardwise.utils.formatting import write_csv
 
 TOP = 5
 BATCH_IMAGES = 256
@@ -78,7 +78,7 @@ def _classify(
 
 
 def _inputs(pixels: tuple[np.ndarray, ...], transform: Transform) -> Tensor:
-    """Small squares come at their own sizes, to be enlarged as they were in training."""
+    """Transform images into one batch. Small squares come at their own sizes, to be enlarged as in training."""
     by_shape = defaultdict(list)
     for place, image in enumerate(pixels):
         by_shape[image.shape].append(place)
@@ -89,7 +89,7 @@ def _inputs(pixels: tuple[np.ndarray, ...], transform: Transform) -> Tensor:
 
 
 def _save(output: Path, predictions: Iterable[Prediction]) -> int:
-    """Returns how many there were."""
+    """Write the predictions as they come, and return how many there were."""
     count = 0
 
     def counted() -> Iterator[Prediction]:
@@ -98,14 +98,11 @@ def _save(output: Path, predictions: Iterable[Prediction]) -> int:
             count += 1
             yield prediction
 
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
+    with writing(output):
         if output.suffix.lower() == ".csv":
             write_csv(output, map(_flat, counted()))
         else:
             _write_json(output, counted())
-    except OSError as error:
-        raise ShardwiseError(f"--output {output} cannot be written: {error.strerror}.") from error
     return count
 
 

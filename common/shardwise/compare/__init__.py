@@ -1,4 +1,4 @@
-"""Run folders side by side. Nothing here imports torch, and only the page imports matplotlib."""
+"""Compares run folders. Nothing here imports torch, and only the page imports matplotlib."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ DEFAULT_TOLERANCE = 1e-4
 
 
 def compare_runs(runs: Sequence[Path], report: Path | None = None) -> str:
-    """The comparison as text. With `report`, also write it there as a page. A folder of runs stands for its runs."""
+    """Return the comparison as text. With `report`, also write it as a page. A folder of runs stands for its runs."""
     # Imported here, since every `shardwise` command loads this package for its flags.
     from shardwise.compare.comparison import compare
     from shardwise.compare.text import as_text

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from shardwise.compare import DEFAULT_TOLERANCE
-from shardwise.compare.wording import printable
 from shardwise.errors import ShardwiseError
+from shardwise.utils.formatting import printable
 
 _NOT_CONFIRMED, _BAD_INPUT = 1, 2
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from shardwise.compare import export, text
+    from shardwise.compare import text
     from shardwise.compare.comparison import compare
 
     try:
@@ -48,9 +48,9 @@ def _run(arguments: argparse.Namespace) -> None:
         sys.exit(_BAD_INPUT)
 
     if arguments.json:
-        _show(export.as_json(comparison) + "\n")
+        _show(text.as_json(comparison) + "\n")
     elif arguments.csv:
-        _show(export.as_csv(comparison))
+        _show(text.as_csv(comparison))
     else:
         _show((text.as_markdown if arguments.markdown else text.as_text)(comparison, whole=arguments.all) + "\n")
     if arguments.output:

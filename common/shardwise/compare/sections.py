@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from shardwise.compare.comparison import Comparison
-from shardwise.compare.groups import Group, Spread
+from shardwise.compare.comparison import Comparison, Group, Spread
 from shardwise.compare.record import Record
-from shardwise.compare.wording import count, number, printable, setting
+from shardwise.utils.formatting import count, number, printable, setting
 
 ABSENT = "-"
 _MOST_METRICS = 8
@@ -19,6 +18,8 @@ _PHASES = {"forward_backward": "fwd+bwd", "communication": "comm", "evaluation":
 
 @dataclass(frozen=True)
 class Section:
+    """One table, with its notes."""
+
     title: str
     fields: dict[str, list[str]]
     """For each field, a cell for each group."""
@@ -27,6 +28,7 @@ class Section:
 
 
 def sections(comparison: Comparison, whole: bool) -> list[Section]:
+    """Return the tables that have anything to show. With `whole`, no metric or long value is cut."""
     found = (_settings(comparison, whole), _results(comparison, whole), _costs(comparison), _phases(comparison))
     return [section for section in found if section.fields or section.notes]
 
@@ -44,7 +46,7 @@ def _settings(comparison: Comparison, whole: bool) -> Section:
 
 
 def _shortened(cells: list[str]) -> list[str]:
-    """Long paths and lists, cut to a stretch in which they still differ if there is one."""
+    """Cut long paths and lists to a stretch in which they still differ, if there is one."""
     room = _LONGEST_VALUE - 6
 
     def cut(cell: str, start: int) -> str:
@@ -78,7 +80,7 @@ def _results(comparison: Comparison, whole: bool) -> Section:
 
 
 def _main_metrics(comparison: Comparison) -> list[str]:
-    """Of too many: overall scores before those by variable, and then the ones in which the runs differ most."""
+    """Choose among too many metrics: overall scores before those by variable, then those that differ most."""
     keys = comparison.metric_keys
     if len(keys) <= _MOST_METRICS:
         return keys
@@ -110,7 +112,7 @@ def _costs(comparison: Comparison) -> Section:
 
 
 def _memory(group: Group) -> str:
-    """Over seeds, each rank's highest."""
+    """Format each rank's highest peak memory over the seeds."""
     runs = [run.rank_memory or list(filter(None, [run.cost("peak_memory_bytes")])) for run in group.counted]
     ranks = [max(run[rank] for run in runs if rank < len(run)) / 2**30 for rank in range(max(map(len, runs)))]
     if len(ranks) > 4:

@@ -1,4 +1,4 @@
-"""Whether loss curves agree."""
+"""Judges whether loss curves agree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,13 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from shardwise.compare.inputs import differences as input_differences
-from shardwise.compare.record import Curve, Record
-from shardwise.compare.wording import count
+from shardwise.compare.record import Curve, Record, input_differences
+from shardwise.utils.formatting import count
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How one run's loss curve compares with its reference's."""
+
     outcome: Literal["reference", "agrees", "parts", "unconfirmed"]
     words: str
     """What follows the run's name in a sentence."""
@@ -36,7 +37,7 @@ class Verdict:
 
 
 def judge(runs: Sequence[Record], tolerance: float) -> dict[Record, Verdict]:
-    """Each run against the first of its seed. One that is alone with its seed is held against the first of all."""
+    """Compare each run with the first of its seed or, if it is alone with its seed, with the first of all."""
     logged = [run for run in runs if "loss" in run.curves]
     verdicts = {}
     for run in runs:
@@ -89,7 +90,7 @@ def _against(run: Record, reference: Record, tolerance: float) -> Verdict:
 
 
 def _doubt(verdict: Verdict, *runs: Record) -> Verdict:
-    """Agreement so far says nothing of a run that broke off, or whose loss broke down on a step not compared."""
+    """Mark a verdict unconfirmed if a run broke off, or its loss is not finite on a step that was not compared."""
     for run in runs:
         steps, losses = run.curves["loss"]
         whose = "its" if run is runs[0] else "the reference's"

@@ -1,19 +1,18 @@
 """Runs a launch to its end, passes signals on to its ranks, and leaves no process behind."""
 
 import re
-import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
-from typing import Self
 
 import psutil
 
-from shardwise.compare.wording import printable
+from shardwise.launch.launcher import has_ended
+from shardwise.run.stopping import SignalWatch
+from shardwise.utils.formatting import printable
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_BETWEEN_SEARCHES = 0.5  # for new processes, which costs a pass over all of the machine's
@@ -23,34 +22,10 @@ Watch = Callable[[list[psutil.Process]], str | None]
 """Given a launch's processes, a reason to kill it at once."""
 
 
-class Signals:
-    """While it is entered, signals are noted instead of ending this process."""
-
-    def __init__(self) -> None:
-        self.received = 0
-        self.insists = False
-        self._first_at = 0.0
-
-    def __enter__(self) -> Self:
-        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
-            numbers.append(signal.SIGHUP)
-        self._before = {number: signal.signal(number, self._note) for number in numbers}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if not self.received:
-            self.received, self._first_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._first_at > 1:  # sooner, it is a wrapper's echo
-            self.insists = True
-
-
 @dataclass(frozen=True)
 class Ending:
+    """A child process's exit status and output, and the reason if it was killed."""
+
     status: int
     output: str
     killed_for: str | None = None
@@ -65,8 +40,8 @@ class Ending:
         return printable(" ".join(found[1].split())) if found else None
 
 
-def run_child(command: Sequence[str], log: Path, signals: Signals, watch: Watch | None = None) -> Ending:
-    """Append its output to `log`, and return once everything that it started has gone."""
+def run_child(command: Sequence[str], log: Path, signals: SignalWatch, watch: Watch | None = None) -> Ending:
+    """Run a command with its output appended to `log`, and return once everything that it started has gone."""
     with log.open("ab") as file:
         start = file.tell()
         # In its own session, so that a terminal's Ctrl-C does not reach the launcher.
@@ -97,6 +72,7 @@ def run_child(command: Sequence[str], log: Path, signals: Signals, watch: Watch 
 
 
 def say(text: str) -> None:
+    """Print a line at once."""
     with suppress(OSError):  # a closed terminal or pipe must not end the runs
         print(text, flush=True)
 
@@ -116,7 +92,7 @@ def _ask_to_stop(family: list[psutil.Process], launcher: int) -> None:
 
 
 def _kill(family: list[psutil.Process]) -> None:
-    """Also waits, since the next launch needs their memory."""
+    """Kill the processes and their descendants, and wait, since the next launch needs their memory."""
     family = _with_descendants(family)
     for process in family:
         with suppress(psutil.Error):
@@ -127,7 +103,7 @@ def _kill(family: list[psutil.Process]) -> None:
 
 
 def _with_descendants(family: list[psutil.Process]) -> list[psutil.Process]:
-    """Ranks have sessions of their own and may outlive the launcher, so they are remembered one by one."""
+    """Add the processes' descendants. Ranks have their own sessions and may outlive the launcher."""
     found = dict.fromkeys(family)
     covered: set[psutil.Process] = set()
     for process in family:
@@ -139,9 +115,4 @@ def _with_descendants(family: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def _alive(family: list[psutil.Process]) -> list[psutil.Process]:
-    alive = []
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                alive.append(process)
-    return alive
+    return [process for process in family if not has_ended(process)]

@@ -1,4 +1,4 @@
-"""A sweep file, and the runs that it stands for."""
+"""Reads a sweep file, and plans its runs."""
 
 import re
 from collections import Counter
@@ -12,8 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ShardwiseError
-from shardwise.experiments.launcher import backend_file, is_single
-from shardwise.experiments.options import as_text, dotted, existing_file, read_flags, read_mapping, user_path
+from shardwise.experiments.launcher import (
+    as_text,
+    backend_file,
+    dotted,
+    existing_file,
+    is_single,
+    read_flags,
+    read_mapping,
+)
 
 MOST_RUNS = 1000
 _KEYS = ("recipe", "config", "set", "grid", "exclude", "include")
@@ -25,6 +32,8 @@ Point = dict[str, Any]
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """One run of a sweep."""
+
     name: str
     recipe: Path
     backend: Path
@@ -34,6 +43,7 @@ class PlannedRun:
 
 
 def plan_runs(file: Path, flags: Sequence[str] = ()) -> list[PlannedRun]:
+    """Return the runs of a sweep file. `flags` go to all of them."""
     sweep, given = read_mapping(file, "sweep file"), read_flags(flags)
     try:
         return _plan(sweep, given)
@@ -46,8 +56,8 @@ def _plan(sweep: dict[str, Any], given: list[tuple[str, str]]) -> list[PlannedRu
         _require_known(key, _KEYS, "a key of a sweep")
     if "recipe" not in sweep:
         raise ShardwiseError("It names no recipe. Add a line such as `recipe: recipes/tfno.py`.")
-    recipe = existing_file(user_path(sweep["recipe"]), "recipe")
-    layers = [("config", str(existing_file(user_path(path), "config"))) for path in _listed(sweep.get("config"))]
+    recipe = existing_file(sweep["recipe"], "recipe")
+    layers = [("config", str(existing_file(path, "config"))) for path in _listed(sweep.get("config"))]
     fixed, grid = _settings(sweep.get("set"), "set"), _settings(sweep.get("grid"), "grid")
     if both := sorted(fixed.keys() & grid.keys()):
         raise ShardwiseError(f"{both[0]} is in both set and grid.")
@@ -122,7 +132,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def run_names(points: Sequence[Point], fallback: str) -> list[str]:
-    """A name follows from its own run's values, so that it survives a grid that grows. Only clashes change it."""
+    """Name each run after its own values, so that the name survives a grid that grows. Only clashes change it."""
     plain = [_name(point, fallback, tagged=False) for point in points]
     uses = Counter(name.lower() for name in plain)  # some file systems ignore case
     return [_name(point, fallback, uses[name.lower()] > 1) for point, name in zip(points, plain, strict=True)]

@@ -16,13 +16,22 @@ from typing import Any
 from shardwise.compare import compare_runs
 from shardwise.config import CHECK_FLAG
 from shardwise.errors import ShardwiseError
-from shardwise.experiments.child import Ending, Signals, run_child, say
+from shardwise.experiments.child import Ending, run_child, say
 from shardwise.experiments.grid import PlannedRun, plan_runs
-from shardwise.experiments.launcher import deepspeed_file, launch_command, pasteable, read_backend
-from shardwise.experiments.options import as_flags, as_text, dotted, read_mapping, user_path
+from shardwise.experiments.launcher import (
+    as_flags,
+    as_text,
+    deepspeed_file,
+    dotted,
+    launch_command,
+    pasteable,
+    read_backend,
+    read_mapping,
+)
 from shardwise.run.folder import RunFolder
+from shardwise.run.stopping import SignalWatch
 from shardwise.utils.documents import parse_json
-from shardwise.utils.files import write_json
+from shardwise.utils.files import expand_home, write_json
 
 _LOG, _SETTINGS = "output.log", ".sweep.json"
 _MOOT_ONCE_FINISHED = {"stop_at_step", "time_limit", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}
@@ -31,7 +40,7 @@ _GIVEN_JSON = "the contents of deepspeed_config"
 
 
 def sweep(file: Path, output: Path, flags: Sequence[str], dry_run: bool = False) -> int:
-    """Returns the exit status."""
+    """Run a sweep file into the folder `output`, and return the exit status."""
     runs = plan_runs(file, flags)
     for run in runs:
         _settings(run)  # a file that cannot be read is named before anything starts
@@ -52,7 +61,7 @@ def sweep(file: Path, output: Path, flags: Sequence[str], dry_run: bool = False)
 
 
 def _check_options(file: Path, runs: list[PlannedRun]) -> None:
-    """The recipe judges every run's options in one process, since a launch apiece would take seconds to refuse."""
+    """Have the recipe check every run's options in one process: a launch for each would take seconds to refuse."""
     recipe, flags = runs[0].recipe, {f"run {run.name}": as_flags(run.options) for run in runs}
     check = subprocess.run([sys.executable, recipe, CHECK_FLAG], input=json.dumps(flags).encode(), capture_output=True)
     if check.returncode:
@@ -63,7 +72,7 @@ def _check_options(file: Path, runs: list[PlannedRun]) -> None:
 def _run_all(runs: list[PlannedRun], output: Path) -> int:
     failures = {}
     judged: dict[str, str | None] = {}
-    with Signals() as signals:
+    with SignalWatch(interrupts=False) as signals:
         for number, run in enumerate(runs, start=1):
             say(f"[{number}/{len(runs)}] {run.name}")
             try:
@@ -73,7 +82,7 @@ def _run_all(runs: list[PlannedRun], output: Path) -> int:
                 say(f"  failed: {error}")
             if signals.received:
                 say("The sweep is interrupted. The same command carries on.")
-                return 128 + signals.received
+                return 128 + signals.first
     try:
         say("\n" + compare_runs([output / run.name for run in runs], report=output / "report.html"))
         say(f"\nThe page is in {output / 'report.html'}.")
@@ -83,7 +92,7 @@ def _run_all(runs: list[PlannedRun], output: Path) -> int:
     return 1 if failures else 0
 
 
-def _advance(run: PlannedRun, path: Path, signals: Signals, judged: dict[str, str | None]) -> str:
+def _advance(run: PlannedRun, path: Path, signals: SignalWatch, judged: dict[str, str | None]) -> str:
     """Start, resume or skip a run, and say how that ended.
 
     Only the recipe knows whether a finished run's data are still the same, so one such run is launched for all that
@@ -140,7 +149,7 @@ def _stale(path: Path, how: str) -> ShardwiseError:
 
 
 def _summary(folder: RunFolder) -> dict[str, Any]:
-    """Nothing if it is damaged, since the recipe then writes it anew."""
+    """Read a run's summary; nothing if it is damaged, since the recipe then writes it anew."""
     try:
         summary = folder.read_summary()
     except ShardwiseError:
@@ -150,7 +159,7 @@ def _summary(folder: RunFolder) -> dict[str, Any]:
 
 
 def _inputs(run: PlannedRun, folder: RunFolder) -> str:
-    """Equal for runs that stored the same identity and would read it from the same places. Any text may be a place."""
+    """Return a key shared by runs with the same identity, read from the same places. Any text may name a place."""
     about = folder.read_about()
     stored = [about.get(key) for key in ("format", "identity", "initial_weights")]
     options = [
@@ -167,15 +176,15 @@ def _command(run: PlannedRun, path: Path) -> list[str]:
 
 
 def _settings(run: PlannedRun) -> dict[str, str]:
-    """All that the sweep gives a run. Files count by their contents, without comments."""
+    """Return all that the sweep gives a run. Files count by their contents, without comments."""
     values = {"the recipe's code": _code_digest(run.recipe), "processes": run.processes}
     values |= {f"launcher.{key}": value for key, value in dotted(read_backend(run.backend)).items()}
     if file := deepspeed_file(run.backend):
-        values["the DeepSpeed config"] = _digest(b"".join(file.read_bytes().split()))
+        values["the DeepSpeed config"] = _json_digest(file)
     for key, value in run.options:
-        values |= dotted(read_mapping(user_path(value), "config")) if key == "config" else {key: value}
-    if (given := values.get("deepspeed_config")) and user_path(given).is_file():
-        values[_GIVEN_JSON] = _digest(b"".join(user_path(given).read_bytes().split()))
+        values |= dotted(read_mapping(value, "config")) if key == "config" else {key: value}
+    if (given := values.get("deepspeed_config")) and (file := expand_home(given, "deepspeed_config")).is_file():
+        values[_GIVEN_JSON] = _json_digest(file)
     return {key: as_text(value) for key, value in values.items()}
 
 
@@ -192,7 +201,7 @@ def _changes(path: Path, now: dict[str, str]) -> dict[str, str]:
 
 
 def _launched_at(path: Path) -> int | None:
-    """A recipe writes run.json anew once it has accepted a launch."""
+    """Return when run.json was written, which a recipe does anew once it has accepted a launch."""
     record = path / "run.json"
     return record.stat().st_mtime_ns if record.exists() else None
 
@@ -202,6 +211,10 @@ def _code_digest(recipe: Path) -> str:
     with suppress(SyntaxError, ValueError):  # its launch will show that
         source = ast.unparse(ast.parse(source)).encode()
     return _digest(source)
+
+
+def _json_digest(file: Path) -> str:
+    return _digest(b"".join(file.read_bytes().split()))
 
 
 def _digest(data: bytes) -> str:

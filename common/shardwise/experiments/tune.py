@@ -2,20 +2,29 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
+from math import ceil
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from shardwise.errors import ShardwiseError
-from shardwise.experiments import machine
-from shardwise.experiments.child import Signals, say
-from shardwise.experiments.launcher import backend_file, deepspeed_file, launch_command, pasteable, read_backend
-from shardwise.experiments.options import as_flags, existing_file, read_flags
-from shardwise.experiments.search import Choice, Search, Trial, fastest, usable_backends
-from shardwise.experiments.trials import Interrupted, Trials
+from shardwise.experiments.child import say
+from shardwise.experiments.launcher import (
+    as_flags,
+    backend_file,
+    deepspeed_file,
+    existing_file,
+    launch_command,
+    pasteable,
+    read_backend,
+    read_flags,
+)
+from shardwise.experiments.trials import Choice, Interrupted, Trial, Trials, Verdict, cpu_ranks
+from shardwise.run.stopping import SignalWatch
 from shardwise.utils.cache import cache_folder
 
 _ROW = "{:<14}{:>5}{:>13}{:>11}{:>10}  {}"
@@ -24,18 +33,18 @@ _ROW = "{:<14}{:>5}{:>13}{:>11}{:>10}  {}"
 def tune(
     recipe: Path, flags: Sequence[str], memory: int | None, output: Path | None, ranks: int | None, steps: int | None
 ) -> int:
-    """Returns the exit status."""
+    """Run the trials, write the best configuration, and return the exit status."""
     existing_file(recipe, "recipe")
     options = read_flags(flags)
     if any(key == "micro_batch_size" for key, _ in options):
         raise ShardwiseError("tune chooses --micro_batch_size. Leave it out.")
     flags, output = as_flags(options), free_output(output)
-    with Signals() as signals, _scratch_folder(output) as folder:
+    with SignalWatch(interrupts=False) as signals, _scratch_folder(output) as folder:
         try:
             best = _find_best(Trials(recipe, flags, memory, steps, Path(folder), signals), ranks)
         except Interrupted:
             say("Interrupted. Nothing was written.")
-            return 128 + signals.received
+            return 128 + signals.first
     say(f"\nThe fastest that fits is {best.choice}.")
     if best.changes_result:
         say("It accumulates, as all that fit do. That changes this model's result: BatchNorm sees smaller batches.")
@@ -54,7 +63,7 @@ def _find_best(trials: Trials, ranks: int | None) -> Trial:
         say(_ROW.format(choice.backend, choice.processes, choice.micro_batch_size, speed, peak, result))
         return trial
 
-    ranks = ranks or len(trials.gpus) or trials.config.get("pipeline_stages") or machine.cpu_ranks()
+    ranks = ranks or len(trials.gpus) or trials.config.get("pipeline_stages") or cpu_ranks()
     kind = "GPU" if trials.gpus else "resident"
     say(f"The budget is {_size(trials.budget(ranks))} of {kind} memory for each of {ranks} rank(s).\n")
     say(_ROW.format("backend", "ranks", "micro-batch", "samples/s", "peak GiB", "result"))
@@ -77,7 +86,7 @@ def _find_best(trials: Trials, ranks: int | None) -> Trial:
 
 
 def free_output(wanted: Path | None) -> Path:
-    """Checked before the trials, so that they are not in vain."""
+    """Return a launcher file name that is free and can be written. Call it before the trials."""
     if wanted is None:
         names = (Path(f"tuned{f'-{number}' if number > 1 else ''}.yaml") for number in count(1))
         wanted = next(path for path in names if not os.path.lexists(path) and not os.path.lexists(_layer(path)))
@@ -111,7 +120,7 @@ def _layer(output: Path) -> Path:
 
 
 def _scratch_folder(output: Path) -> tempfile.TemporaryDirectory[str]:
-    """A trial that reaches the end of an epoch saves a checkpoint, and /tmp may be memory."""
+    """Create a folder on disk for trials: one that ends an epoch saves a checkpoint, and /tmp may be memory."""
     with suppress(OSError):  # a filled cache may be read-only
         cache_folder().mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".tune-", dir=cache_folder())
@@ -121,3 +130,84 @@ def _scratch_folder(output: Path) -> tempfile.TemporaryDirectory[str]:
 
 def _size(size: int) -> str:
     return f"{size / 1e9:.2f} GB ({size / 2**30:.2f} GiB)"
+
+
+def usable_backends(config: dict[str, Any], ranks: int, on_gpu: bool) -> list[str]:
+    """Return the backends that take the recipe's options, and can gain something on this machine."""
+    if (config.get("pipeline_stages") or 1) > 1:
+        return ["pipeline"]
+    if config.get("compression", "none") != "none":
+        return ["ddp"]
+    backends = ["single", "ddp"] if ranks > 1 else ["single"]
+    if config.get("sorter") == "CD-GraB":
+        return backends
+    if ranks > 1:
+        can_pipeline = "pipeline_stages" in config and config.get("rollout_steps", 1) == 1
+        backends += ["pipeline"] * can_pipeline + ["zero1", "zero2", "fsdp", "zero3"]
+    return backends + ["fsdp_offload", "zero3_offload"] * on_gpu  # a CPU rank has nowhere to offload to
+
+
+def fastest(trials: list[Trial]) -> Trial | None:
+    """Return the fastest trial that fits, preferring those that leave the result unchanged."""
+    fitting = [trial for trial in trials if trial.verdict == "fits"]
+    return max(fitting, key=lambda trial: (not trial.changes_result, trial.samples_per_second or 0), default=None)
+
+
+class Search:
+    """Chooses the trials, assuming that sharding more, or accumulating more, saves memory and costs time."""
+
+    def __init__(self, backends: list[str], ranks: int, batch_size: int, attempt: Callable[[Choice], Trial]) -> None:
+        self._backends, self._ranks, self._batch_size, self._attempt = backends, ranks, batch_size, attempt
+        self._trials: dict[Choice, Trial] = {}
+
+    def run(self) -> list[Trial]:
+        self._whole("single")
+        ddp_fits = self._whole("ddp")
+        self._whole("pipeline")
+        if not ddp_fits:
+            zero_fits = self._whole("zero1") or self._whole("zero2")
+            shards_fit = self._whole("fsdp") or zero_fits or self._whole("zero3")
+            if not fastest(self._all()):
+                shards_fit = self._whole("fsdp_offload") or self._whole("zero3_offload")
+            if not ((best := fastest(self._all())) and best.batchnorm):
+                self._shrink("single")
+                self._shrink("pipeline")
+                # A sharded backend communicates for each micro-batch, so it is cut only as a last resort.
+                if not self._shrink("ddp") and not shards_fit:
+                    any(map(self._shrink, ("zero1", "fsdp", "fsdp_offload", "zero3_offload")))
+        return self._all()
+
+    def _all(self) -> list[Trial]:
+        return list(self._trials.values())
+
+    def _choices(self, backend: str) -> list[Choice]:
+        """List micro-batches from a rank's whole share of the batch down to one sample, by halves."""
+        processes = 1 if backend == "single" else self._ranks
+        # A pipeline needs several micro-batches a stage to keep its stages busy.
+        sizes = [ceil(self._batch_size / (processes * (4 if backend == "pipeline" else 1)))]
+        while sizes[-1] > 1:
+            sizes.append(ceil(sizes[-1] / 2))
+        return [Choice(backend, processes, size) for size in sizes]
+
+    def _verdict(self, choice: Choice) -> Verdict:
+        if choice.backend not in self._backends:
+            return "refused"
+        if choice not in self._trials:
+            self._trials[choice] = self._attempt(choice)
+        return self._trials[choice].verdict
+
+    def _whole(self, backend: str) -> bool:
+        return self._verdict(self._choices(backend)[0]) == "fits"
+
+    def _shrink(self, backend: str) -> bool:
+        """Find its largest micro-batch that fits. One sample goes first: if that is too large, all are."""
+        choices = self._choices(backend)
+        if self._verdict(choices[0]) != "too large":
+            return self._whole(backend)
+        too_large, fits = 0, len(choices) - 1
+        if self._verdict(choices[fits]) != "fits":
+            return False
+        while fits - too_large > 1:
+            middle = (too_large + fits) // 2
+            too_large, fits = (too_large, middle) if self._verdict(choices[middle]) == "fits" else (middle, fits)
+        return True

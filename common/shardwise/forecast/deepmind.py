@@ -66,7 +66,7 @@ def _read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _value(checkpoint: Checkpoint, key: str, kinds: str) -> Any:
-    """A single value of one of NumPy's `kinds`."""
+    """Return the single value under `key`, which must be of one of NumPy's `kinds`."""
     if key not in checkpoint or checkpoint[key].size != 1 or checkpoint[key].dtype.kind not in kinds:
         raise ShardwiseError(f"The checkpoint has no valid {key}, so it is not a GraphCast in DeepMind's layout.")
     return checkpoint[key].item()
@@ -112,7 +112,7 @@ def _task(checkpoint: Checkpoint, stats: Path) -> WeatherTask:
 
 
 def _read_statistic(folder: Path, kind: str, names: list[str], levels: list[int]) -> tuple[Statistic, list[str]]:
-    """The values, and which of `names` have levels."""
+    """Return a statistic's values, and which of `names` have levels."""
     path = folder / f"{kind}_by_level.nc"
     if not path.is_file():
         raise ShardwiseError(f"--stats {folder} has no {path.name}. It is among the stats beside DeepMind's params.")
@@ -129,7 +129,7 @@ def _read_statistic(folder: Path, kind: str, names: list[str], levels: list[int]
 
 
 def _write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """It appears whole or not at all; the rename fails if another job has filled it meanwhile."""
+    """Write a folder whole or not at all. The rename fails if another job has filled it meanwhile."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as staging:
         draft = Path(staging, "run")

@@ -17,7 +17,7 @@ _MAP_ROWS, _MAP_LEVEL = 4, 500
 
 
 def plot_rmse(path: Path, task: WeatherTask, metrics: Mapping[str, float]) -> None:
-    """A panel for each variable, from what `rmse_metrics` returns."""
+    """Draw each variable's RMSE by lead time, from what `rmse_metrics` returns."""
     from matplotlib.figure import Figure
 
     names = task.target_variables
@@ -43,7 +43,7 @@ def plot_rmse(path: Path, task: WeatherTask, metrics: Mapping[str, float]) -> No
 
 
 def plot_maps(path: Path, task: WeatherTask, batch: Sequence[Tensor], prediction: Tensor, step: int = 1) -> None:
-    """Truth, forecast and error of the batch's first sample. `prediction` is what the rollout yields at `step`."""
+    """Map the first sample's truth, forecast and error. `prediction` is what the rollout yields at `step`."""
     from matplotlib.figure import Figure
 
     inputs, targets = batch[0][:1].cpu(), batch[2][:1, step - 1].cpu()

@@ -8,15 +8,15 @@ import torch
 from tqdm import tqdm
 
 from shardwise.checkpoints.model_file import load_model
-from shardwise.data.era5 import Record, open_record
+from shardwise.data.era5 import Record, handles, open_record
 from shardwise.data.weather import WeatherTask
-from shardwise.data.weather.encoder import Encoder
+from shardwise.data.weather.samples import Encoder
 from shardwise.errors import ShardwiseError
-from shardwise.forecast.start import default_start, start_index
-from shardwise.forecast.writer import check_output, write_forecast
+from shardwise.forecast.writer import check_format, write_forecast
 from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
 from shardwise.models.layers import LayerStack
-from shardwise.tasks.predict import start_device
+from shardwise.tasks.predict import check_location, start_device
+from shardwise.utils.files import expand_home
 from shardwise.utils.times import format_time, parse_time
 
 
@@ -24,8 +24,8 @@ def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | N
     """Write a forecast, and return a line that describes it."""
     if steps < 1:
         raise ShardwiseError(f"--steps must be at least 1, not {steps}.")
-    _require_apart(source, output)
-    check_output(output)
+    check_location(output, expand_home(source, "The input"), run)
+    check_format(output)
     start_time = None if start is None else parse_time(start, "--start")
     device = start_device()
     weights, description = load_model(run)
@@ -41,7 +41,7 @@ def predict(run: Path, source: str, output: Path, steps: int = 1, start: str | N
     )
     task = _on_input_grid(task, record)
     encoder = Encoder(task, record, with_targets=False)
-    latest = start_index(record, default_start(record) if start_time is None else start_time, task.step_hours)
+    latest = _start_index(record, _default_start(record) if start_time is None else start_time, task.step_hours)
     for index in (latest - 1, latest):
         encoder.require_same_units([index])
 
@@ -67,12 +67,6 @@ def _states(task: WeatherTask, model: LayerStack, encoder: Encoder, latest: int,
             inputs = task.advance(inputs, output, encoder.forcings(latest, step + 1)[None].to(device))
 
 
-def _require_apart(source: str, output: Path) -> None:
-    given, written = Path(source).expanduser().resolve(), output.resolve()
-    if written.is_relative_to(given) or given.is_relative_to(written):
-        raise ShardwiseError(f"--output {output} would replace or join the input {source}. Write it somewhere else.")
-
-
 def _on_input_grid(task: WeatherTask, record: Record) -> WeatherTask:
     axes = (task.lat, record.lat), (task.lon, record.lon)
     if task.lat.size and not all(a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-3) for a, b in axes):
@@ -87,3 +81,28 @@ def _on_input_grid(task: WeatherTask, record: Record) -> WeatherTask:
 def _describe_grid(grid: WeatherTask | Record) -> str:
     lat, lon = grid.lat, grid.lon
     return f"{len(lat)} x {len(lon)} (latitudes {lat[0]:g} to {lat[-1]:g}, longitudes {lon[0]:g} to {lon[-1]:g})"
+
+
+def _default_start(record: Record) -> np.datetime64:
+    """Return the last time, except in DeepMind's layout, where `time` is a lead and the targets come last.
+
+    There the inputs end at lead zero, or, as its published examples count from their first time, at the second time.
+    """
+    with handles.reading(record.sources[0]) as datasets:
+        lead, date = (datasets[0].variables.get(name) for name in ("time", "datetime"))
+        if lead is None or date is None or lead.dtype.kind == "M":
+            return record.times[-1]
+        not_after_zero = date.values.ravel()[lead.values.ravel() <= 0]
+    return max([record.times[:2][-1], *not_after_zero])
+
+
+def _start_index(record: Record, start: np.datetime64, step_hours: int) -> int:
+    times = record.times
+    for time in (start, start - np.timedelta64(step_hours, "h")):
+        if time not in times:
+            raise ShardwiseError(
+                f"A forecast from {format_time(start)} needs the input at that time and {step_hours} hours before, "
+                f"but {format_time(time)} is missing. The input has {len(times)} time(s) from "
+                f"{format_time(times[0])} to {format_time(times[-1])}; --start picks the later of the two."
+            )
+    return int(np.searchsorted(times, start))

@@ -9,7 +9,7 @@ from shardwise.data.weather import WeatherTask
 
 
 def forecast_errors(task: WeatherTask, model: Callable[[Tensor], Tensor], batch: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Mean squared errors in physical units, as means over the batch, for as many steps as it has targets."""
+    """Return the batch's mean squared errors in physical units, for as many steps as it has targets."""
     inputs, later_forcings, targets = batch
     errors = {}
     for step, prediction in enumerate(task.rollout(model, inputs, later_forcings), 1):
@@ -21,7 +21,7 @@ def forecast_errors(task: WeatherTask, model: Callable[[Tensor], Tensor], batch:
 
 
 def rmse_metrics(task: WeatherTask, means: Mapping[str, float]) -> dict[str, float]:
-    """The roots of `forecast_errors`' means over a data set. Other keys, such as `samples`, pass through."""
+    """Take the roots of `forecast_errors`' means over a data set. Other keys, such as `samples`, pass through."""
     metrics = {}
     for key, value in means.items():
         if key.partition("/")[2] in task.target_variables:
@@ -32,4 +32,5 @@ def rmse_metrics(task: WeatherTask, means: Mapping[str, float]) -> dict[str, flo
 
 
 def metric_name(task: WeatherTask, score: str, step: int, variable: str) -> str:
+    """Name a metric, as in rmse/VARIABLE for the first step and rmse_12h/VARIABLE for a later one."""
     return f"{score}/{variable}" if step == 1 else f"{score}_{step * task.step_hours}h/{variable}"

@@ -20,7 +20,8 @@ Row = dict[str, np.ndarray]
 """One step of the time and of each variable."""
 
 
-def check_output(path: Path) -> None:
+def check_format(path: Path) -> None:
+    """Refuse an output that is not named .nc or .zarr, or that would replace something of another kind."""
     if path.suffix not in (".nc", ".zarr"):
         raise ShardwiseError(f"--output must end in .nc or .zarr, and {path} does not.")
     is_store = (path / ".zgroup").exists() or (path / "zarr.json").exists()
@@ -32,7 +33,7 @@ def check_output(path: Path) -> None:
 def write_forecast(
     path: Path, task: WeatherTask, start: np.datetime64, states: Iterable[np.ndarray], steps: int
 ) -> None:
-    """`states` are (out_channels, lat, lon) in physical units. The output appears whole or not at all."""
+    """Write `states`, each (out_channels, lat, lon) in physical units. The output appears whole or not at all."""
     rows = (_row(task, step, state) for step, state in enumerate(states, 1))
     # xarray lays out the first step. To append through it would decode the whole layout again for each of the others.
     first = _as_dataset(task, start, next(rows))

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -22,9 +23,8 @@ from jsonargparse import (
 )
 
 from shardwise.errors import ShardwiseError
-from shardwise.utils.documents import check_yaml
+from shardwise.utils.documents import check_yaml, describe_yaml_error
 
-NOT_UTF8 = "It is not UTF-8 text. Save it as UTF-8."
 _UNKNOWN_OPTION = re.compile(
     r"unrecognized arguments: --([^\s=]+).*|Option '(.+)' is not accepted|Group '(.+)' does not accept option '(.+)'"
 )
@@ -32,23 +32,21 @@ _UNKNOWN_OPTION = re.compile(
 
 class _LayerParser(ArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
-        try:
+        with _naming(path):
             return super().parse_path(path, *args, **kwargs)
-        except UnicodeDecodeError as error:
-            raise ShardwiseError(f"{path}: {NOT_UTF8}") from error
-        except ShardwiseError as error:
-            raise ShardwiseError(f"{path}: {error}") from error
 
     def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Namespace:
-        return super().parse_string(content + "\n", *args, **kwargs)  # by which load_yaml tells a file from a flag
+        return super().parse_string(content + "\n", *args, **kwargs)  # by which _load_yaml tells a file from a flag
 
 
 class OptionParser:
+    """Parses flags and `--config` files into the fields of a config dataclass."""
+
     def __init__(self, config_type: type, description: str | None) -> None:
         # A section with a base class that is no dataclass would otherwise be asked for as a class to import.
         set_parsing_settings(docstring_parse_attribute_docstrings=True, subclasses_disabled=[is_dataclass])
-        sections = {field.name for field in fields(config_type) if is_dataclass(field.type)}
-        set_loader("layers", lambda text: load_yaml(text, sections), exceptions=(yaml.YAMLError,))
+        self._sections = sections = {field.name for field in fields(config_type) if is_dataclass(field.type)}
+        set_loader("layers", lambda text: _load_yaml(text, sections), exceptions=(yaml.YAMLError,))
         set_dumper("layers", lambda values: yaml.safe_dump(values, sort_keys=False))
         self._parser = parser = _LayerParser(
             description=description, usage="%(prog)s [options]", exit_on_error=False, parser_mode="layers"
@@ -59,7 +57,7 @@ class OptionParser:
         self._defaults = parser.get_defaults()
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """The dataclass's arguments."""
+        """Return the dataclass's arguments."""
         if "" in arguments:
             raise ShardwiseError("An argument is empty. Is a shell variable unset?")
         for word, value in pairwise(arguments):
@@ -67,6 +65,8 @@ class OptionParser:
                 raise ShardwiseError(f"--data {value} is a folder, not a YAML file of options. Is --data.path meant?")
         for before, word in pairwise(["", *arguments]):
             flag, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
+            if flag.removeprefix("--") in self._sections and os.path.isfile(file := os.path.expanduser(value)):  # noqa: PTH111, PTH113
+                read_yaml(Path(file))  # jsonargparse would not name it
             try:
                 with suppress(yaml.YAMLError, UnicodeError):  # a path, perhaps
                     check_yaml(value)
@@ -83,7 +83,7 @@ class OptionParser:
         return {key: value for key, value in vars(values).items() if key not in ("config", "local_rank")}
 
     def _refuse_empty_values(self, parsed: Namespace) -> None:
-        """jsonargparse holds a flag's null to the option's type, but not a file's."""
+        """Refuse a file's null for an option that cannot be unset. jsonargparse checks only a flag's."""
         for key, value in parsed.items():
             if value is None and self._defaults.get(key) is not None:
                 try:
@@ -100,8 +100,25 @@ class OptionParser:
         return f"{dashes}{name} is not an option of this recipe. {hint}"
 
 
-def load_yaml(text: str, sections: set[str]) -> Any:
-    """A file or a section with all its lines commented out says nothing. Flag values come through here too."""
+@contextmanager
+def _naming(path: object) -> Iterator[None]:
+    """Put a file's name before a refusal of its contents."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise ShardwiseError(f"{path}: It is not UTF-8 text. Save it as UTF-8.") from error
+    except ShardwiseError as error:
+        raise ShardwiseError(f"{path}: {error}") from error
+
+
+def read_yaml(path: Path) -> Any:
+    """Read a file as recipes read their configs: 1e-3 is a number, and a repeated key is an error."""
+    with _naming(path):
+        return _load_yaml(path.read_text(encoding="utf-8-sig") + "\n", set())
+
+
+def _load_yaml(text: str, sections: set[str]) -> Any:
+    """Parse a file's text, which has a newline, or a flag's value. An empty file or section sets nothing."""
     try:
         check_yaml(text)
         value = get_loader("yaml")(text)
@@ -109,8 +126,10 @@ def load_yaml(text: str, sections: set[str]) -> Any:
         return text  # a path whose name is not UTF-8
     except ValueError as error:
         raise ShardwiseError(str(error)) from error
-    except (LookupError, AttributeError) as error:
-        raise ShardwiseError("It has a value that does not fit its !!tag.") from error
+    except (yaml.YAMLError, LookupError, AttributeError) as error:
+        if isinstance(error, yaml.YAMLError) and "\n" not in text:
+            raise  # jsonargparse then takes a flag's value as plain text
+        raise ShardwiseError(describe_yaml_error(error, text)) from error
     if isinstance(value, dict):
         _refuse_repeated_keys(yaml.compose(text), set())
         return {key: item for key, item in value.items() if item is not None or key not in sections}
@@ -118,7 +137,7 @@ def load_yaml(text: str, sections: set[str]) -> Any:
 
 
 def _refuse_repeated_keys(node: yaml.Node | None, seen: set[str], prefix: str = "") -> None:
-    """YAML loaders keep the last, so a second `model:` would drop all of the first. A dotted key is its nested form."""
+    """Refuse a repeated key, dotted or nested: YAML keeps the last, so a second `model:` would drop the first."""
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
         if (name := f"{prefix}{key.value}") in seen:
             raise ShardwiseError(f"It has {name} a second time, on line {key.start_mark.line + 1}.")

@@ -15,8 +15,7 @@ from torch.utils.data import Sampler
 
 from shardwise.distributed.collectives import from_each_rank, rank, ranks
 from shardwise.errors import ShardwiseError
-from shardwise.ordering.slices import GradientSlices
-from shardwise.ordering.statistics import RunningStatistics
+from shardwise.ordering.gradients import GradientSlices, RunningStatistics
 from shardwise.ordering.units import Orders, Unit, Units
 from shardwise.utils.clock import PhaseClock
 
@@ -46,7 +45,7 @@ class Step:
 
 @torch.compiler.disable
 def _keep_gradients_local(wrapper: DistributedDataParallel | None = None) -> None:
-    """As inside no_sync(). By default, for the wrapper whose forward pass is under way."""
+    """Turn off DDP's all-reduce, as no_sync() does. By default, in the wrapper whose forward pass is under way."""
     if wrapper := wrapper or DistributedDataParallel._active_ddp_module:
         wrapper.require_backward_grad_sync = False
 
@@ -116,13 +115,14 @@ class DRR(Sampler[list[int]]):
     # The order
 
     def orders(self, epoch: int) -> Orders:
-        """For each worker, the numbers of its units in the order of that epoch, counted from 0."""
+        """Return, for each worker, the numbers of its units in the order of an epoch, counted from 0."""
         if self._shuffled is None or self._shuffled[0] != epoch:
             generator = np.random.default_rng([self._seed, epoch + 1])
             self._shuffled = epoch, [generator.permutation(count).tolist() for count in self.units.counts]
         return self._shuffled[1]
 
     def plan(self, epoch: int, number: int) -> Step:
+        """Return the units of an epoch's batch `number`."""
         by_worker = self.units.of_step(self.orders(epoch), number)
         by_rank = [[unit for worker in own for unit in by_worker[worker]] for own in self._workers_by_rank]
         return Step(epoch, number, by_worker, by_rank)
@@ -130,7 +130,7 @@ class DRR(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         for step in [self.plan(self._epoch, number) for number in range(self._steps_done, self.units.steps)]:
             passes = [list(chain.from_iterable(step.turns))] if self.unit == "example" else step.turns
-            # A rank without a unit runs a stand-in, which counts for nothing, so that it too calls `step`.
+            # A rank without a unit runs a dummy batch, which counts for nothing, so that it too calls `step`.
             # It has two samples, which is the fewest that BatchNorm takes.
             yield from (samples or step.batch[:2] for samples in passes)
 
@@ -182,7 +182,7 @@ class DRR(Sampler[list[int]]):
         return losses[: len(own)]
 
     def collect(self, step: Step, turn: int, loss_scale: float) -> None:
-        """`step`, for a loader that keeps its own place."""
+        """Do what `step` does, for a loader that keeps its own position."""
         with self.clock.during("sorter"):
             turns, parameters = step.turns, self._slices.parameters.values()
             if turn == 0:
@@ -208,16 +208,16 @@ class DRR(Sampler[list[int]]):
         self._epoch = step.epoch + finished_epoch
 
     def _observe(self, step: Step, gradients: list[list[Tensor]]) -> None:
-        """Is shown this rank's slice of each worker's gradients."""
+        """Receive this rank's slice of each worker's gradients. D-RR ignores them."""
 
     # The state
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole state, between two batches. Every rank must call this; the result loads on any number of ranks."""
+        """Return the whole state, between two batches. Every rank must call this; it loads on any number of ranks."""
         return {key: value for part in from_each_rank(self.local_state_dict()) for key, value in part.items()}
 
     def local_state_dict(self) -> dict[str, Any]:
-        """This rank's part of the state. The union of the ranks' dicts is the whole."""
+        """Return this rank's part of the state. The union of the ranks' dicts is the whole."""
         if self._turns_done:
             raise ShardwiseError("Save the sorter between batches: after a call of step that returned True.")
         return {"settings": self._settings, "epoch": self._epoch, "steps_done": self._steps_done}

@@ -13,7 +13,7 @@ Orders = list[list[int]]
 
 
 class Units:
-    """The samples are cut into global batches, and each worker keeps the same columns of every batch."""
+    """Each worker's units. The samples are cut into global batches, and a worker keeps the same columns of each."""
 
     def __init__(self, samples: Sequence[int], batch_size: int, workers: int, single_examples: bool) -> None:
         if not 1 <= workers <= batch_size:
@@ -31,7 +31,7 @@ class Units:
         self.largest = self._sizes[0]
 
     def of_step(self, orders: Orders, step: int) -> list[list[Unit]]:
-        """Each worker's units in one step. In the last, a worker may have none left."""
+        """Return each worker's units in one step. In the last, a worker may have none left."""
         return [
             [own[number * size : (number + 1) * size] for number in order[step * count : (step + 1) * count]]
             for own, size, count, order in zip(self._samples, self._sizes, self._per_step, orders, strict=True)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from shardwise.launch.launcher import Launcher, has_ended
 from shardwise.utils.host import local_ranks
@@ -31,23 +31,40 @@ class Stop(SystemExit):
 
 
 class SignalWatch:
-    """Notes a signal, for the ranks to act on together between steps."""
+    """Notes stop signals, to be acted on at a safe moment. As a context manager, it restores the handlers on exit.
 
-    def __init__(self) -> None:
-        self._first_at: float | None = None
-        for number in _SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-                signal.signal(number, self._note)
+    A second Ctrl-C sets `insists` and, with `interrupts`, raises KeyboardInterrupt.
+    """
+
+    def __init__(self, interrupts: bool = True) -> None:
+        self.first = 0
+        """The number of the first signal."""
+        self.insists = False
+        self._interrupts, self._first_at = interrupts, 0.0
+        self._before = {
+            number: signal.signal(number, self._note)
+            for number in _SIGNALS
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # as nohup leaves it
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
 
     @property
     def received(self) -> bool:
-        return self._first_at is not None
+        return bool(self.first)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self._first_at is None:
-            self._first_at = time.monotonic()
+        if not self.first:
+            self.first, self._first_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._first_at > 1:  # sooner, it is a launcher's echo
-            raise KeyboardInterrupt
+            self.insists = True
+            if self._interrupts:
+                raise KeyboardInterrupt
 
 
 def follow_launcher(launcher: Launcher) -> None:

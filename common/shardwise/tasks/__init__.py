@@ -1,1 +1,1 @@
-"""`shardwise predict`: a module for each kind of run, which works from the run folder alone."""
+"""`shardwise predict` for fields and text, and what it shares with the predictors of images and weather."""

@@ -15,7 +15,7 @@ from shardwise.data.darcy.files import first_not_finite, load_tensors, report_un
 from shardwise.data.darcy.normalizer import ChannelStatistics
 from shardwise.errors import ShardwiseError
 from shardwise.models.tfno import TFNO, TFNOConfig, relative_l2
-from shardwise.tasks.predict import check_output, input_path, start_device
+from shardwise.tasks.predict import check_output, input_path, start_device, writing
 from shardwise.utils.files import replacing
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def predict(run: Path, source: str, output: Path) -> str:
 
 
 def _warn_of_other_units(x: Tensor, trained: ChannelStatistics, path: Path) -> None:
-    """The files carry no units, so only the values can show that they differ from those of the training data."""
+    """Warn of inputs far from the training data's values. The files carry no units, so nothing else shows it."""
     given = ChannelStatistics.measure(x)
     for channel, values in enumerate(zip(given.mean, given.std, trained.mean, trained.std, strict=True)):
         mean, std, usual_mean, usual_std = values
@@ -99,7 +99,7 @@ def _is_real(array: Any) -> bool:
 
 
 def _read(path: Path) -> tuple[Tensor, Any]:
-    """The input fields, and the true outputs if the file has them."""
+    """Read the input fields, and the true outputs if the file has them."""
     contents: Any = load_tensors(path) if path.suffix.lower() == ".pt" else _load_arrays(path)
     arrays = contents if isinstance(contents, dict) else {"x": contents}
     real = [name for name, array in arrays.items() if _is_real(array)]
@@ -136,8 +136,7 @@ def _as_batch(fields: Tensor, channels: int, axes: int, path: Path) -> Tensor:
 
 
 def _write(output: Path, y: Tensor) -> None:
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(output) as draft, draft.open("wb") as file:
+    with writing(output), replacing(output) as draft, draft.open("wb") as file:
         match output.suffix.lower():
             case ".pt":
                 torch.save({"y": y.clone()}, file)

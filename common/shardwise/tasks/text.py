@@ -11,10 +11,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from shardwise.checkpoints.model_file import load_model
-from shardwise.data.text.words import END_OF_LINE, look_up, read_words
+from shardwise.data.text.corpus import END_OF_LINE, look_up, read_words
 from shardwise.errors import ShardwiseError
 from shardwise.models.lstm import LanguageModel, LSTMConfig
-from shardwise.tasks.predict import check_output, input_path, start_device
+from shardwise.tasks.predict import check_output, input_path, start_device, writing
 from shardwise.utils.files import write_text
 
 CHUNK = 1024  # tokens scored at once
@@ -108,8 +108,5 @@ def _save(output: Path, report: dict[str, Any]) -> None:
         text = json.dumps(report, indent=2, ensure_ascii=False)
     else:
         text = "\n".join(f"{key.replace('_', ' ')}: {value}".rstrip() for key, value in report.items())
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
+    with writing(output):
         write_text(output, text + "\n")
-    except OSError as error:
-        raise ShardwiseError(f"--output {output} cannot be written: {error.strerror}.") from error

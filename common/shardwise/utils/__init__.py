@@ -1,1 +1,1 @@
-"""Files, the cache, seeds and timers, for every other package."""
+"""Files, the cache, seeds, timers and formatting, for every other package."""

@@ -13,11 +13,12 @@ from shardwise.utils.files import flush_to_disk
 
 
 def cache_folder() -> Path:
+    """Return SHARDWISE_CACHE, or else the user's cache folder."""
     return Path(os.environ.get("SHARDWISE_CACHE") or user_cache_path("shardwise")).expanduser()
 
 
 def cached(name: str, build: Callable[[Path], object]) -> Path:
-    """The file or folder `name` in the cache, such as "darcy/zenodo-16".
+    """Return the path of the file or folder `name` in the cache, such as "darcy/zenodo-16".
 
     If it is missing, one process calls `build` with a path at which to create it, and the others wait.
     It appears whole or not at all. `name` must spell out all that the contents depend on.

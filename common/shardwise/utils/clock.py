@@ -22,6 +22,7 @@ class PhaseClock:
         self.enter("other")
 
     def enter(self, phase: str) -> None:
+        """Charge the time from now on to `phase`."""
         if self._device.type == "cpu":
             now: Any = time.perf_counter()
         else:

@@ -12,7 +12,7 @@ _TOO_DEEP = f"It is nested more than {_DEEPEST} levels deep."
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:
-    """Like `json.loads`. Any fault is a ValueError of one line."""
+    """Parse as `json.loads` does. Any fault is a ValueError of one line."""
     try:
         document = json.loads(text, **options)
     except RecursionError:
@@ -26,12 +26,27 @@ def parse_json(text: str | bytes, **options: Any) -> Any:
 
 
 def parse_yaml(text: str | bytes) -> Any:
-    """Like `yaml.safe_load`. Any fault is a ValueError of one line."""
+    """Parse as `yaml.safe_load` does. Any fault is a ValueError of one line."""
     try:
         check_yaml(text)
         return yaml.safe_load(text)
-    except (yaml.YAMLError, LookupError, AttributeError) as error:  # the last two from a tag, as in `!!bool 3`
-        raise ValueError(f"It is not YAML: {' '.join(str(error).split())}") from error
+    except (yaml.YAMLError, LookupError, AttributeError) as error:
+        raise ValueError(describe_yaml_error(error, text)) from error
+
+
+def describe_yaml_error(error: Exception, text: str | bytes) -> str:
+    """Say on one line what a YAML loader found wrong with the text, and where."""
+    if isinstance(error, yaml.reader.ReaderError):  # libyaml gives the place in bytes
+        lines = (text.encode() if isinstance(text, str) else text)[: error.position].split(b"\n")
+        place = f"line {len(lines)}, column {len(lines[-1].decode(errors='replace')) + 1}"
+        return f"It is not valid YAML at {place}: {error.reason}."
+    if not isinstance(error, yaml.MarkedYAMLError):  # as in `!!bool 3`
+        return "It has a value that does not fit its !!tag."
+    place, start = (
+        mark and f"line {mark.line + 1}, column {mark.column + 1}" for mark in (error.problem_mark, error.context_mark)
+    )
+    context = f" ({error.context} at {start})" if error.context and start not in (None, place) else ""
+    return f"It is not valid YAML at {place}: {error.problem}{context}."
 
 
 def check_yaml(text: str | bytes) -> None:

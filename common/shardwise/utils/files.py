@@ -10,7 +10,10 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 
 
-def expand_home(path: Path | str, option: str) -> Path:
+def expand_home(path: object, option: str) -> Path:
+    """Return a user's path with its ~ expanded. A refusal begins with `option`, which says where it was given."""
+    if not isinstance(path, str | os.PathLike) or path == "" or "\0" in str(path):
+        raise ShardwiseError(f"{option} {path!r} is not a path.")
     try:
         return Path(path).expanduser()
     except RuntimeError as error:
@@ -40,9 +43,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write indented JSON atomically."""
     write_text(path, json.dumps(value, indent=2, default=str) + "\n")

@@ -7,7 +7,7 @@ from shardwise.errors import ShardwiseError
 
 
 def parse_time(text: str, option: str) -> np.datetime64:
-    """An ISO 8601 date or time, in UTC unless it names an offset."""
+    """Parse an ISO 8601 date or time, in UTC unless it names an offset."""
     time = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
     if pd.isna(time):
         raise ShardwiseError(f"{option} must be a date or time such as 2020-01-31 or 2020-01-31T06:00, not {text!r}.")
@@ -15,4 +15,5 @@ def parse_time(text: str, option: str) -> np.datetime64:
 
 
 def format_time(time: np.datetime64) -> str:
+    """Format a time in ISO 8601, to the minute."""
     return str(np.datetime_as_string(time, unit="m"))

@@ -1,17 +1,21 @@
-"""An all-reduce in its two halves. Between them, each rank holds one slice of every unit's gradient."""
+"""Averages the units' gradients and BatchNorm statistics over ranks, in place of DDP."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from shardwise.distributed import traffic
 from shardwise.distributed.collectives import rank, ranks
 
 
 class GradientSlices:
-    """Gradients are flat float32 rows, with the parameters in the model's order."""
+    """An all-reduce in two halves, between which each rank holds one slice of every unit's gradient.
+
+    Gradients are flat float32 rows, with the parameters in the model's order.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -42,7 +46,7 @@ class GradientSlices:
         return [row for source in range(ranks()) for row in received.get(source, mine)]
 
     def add_up(self, slices: Sequence[Tensor], factor: float) -> None:
-        """One by one, so that the sum has the same bits on any number of ranks."""
+        """Sum the slices one by one, so that the sum has the same bits on any number of ranks."""
         total = torch.mul(slices[0], factor, out=self._mean[self.own])
         for part in slices[1:]:
             total.add_(part, alpha=factor)
@@ -59,3 +63,44 @@ class GradientSlices:
             # Fused optimizers take a gradient to be laid out as its parameter is.
             fits = gradient.stride() == parameter.stride() and gradient.dtype == parameter.dtype
             parameter.grad = gradient if fits else torch.empty_like(parameter).copy_(gradient)
+
+
+class RunningStatistics:
+    """Averages BatchNorm's running statistics over units, each of which updates them from where the step began.
+
+    Left alone, they would follow only the units that rank 0 happened to run.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = [m for m in module.modules() if isinstance(m, _NormBase) and m.track_running_stats]
+        self._start: Tensor | None = None
+        if self._layers:
+            module.register_forward_pre_hook(self._note_start)
+
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for layer in self._layers for buffer in layer.buffers(recurse=False)]
+
+    def _read(self) -> Tensor:
+        return torch.cat([buffer.flatten().float() for buffer in self._buffers()])
+
+    def _write(self, values: Tensor) -> None:
+        buffers = self._buffers()
+        for buffer, part in zip(buffers, values.split([buffer.numel() for buffer in buffers]), strict=True):
+            buffer.copy_((part if buffer.is_floating_point() else part.round()).view_as(buffer))
+
+    @torch.compiler.disable
+    def _note_start(self, module: nn.Module, inputs: object) -> None:
+        if self._start is None and module.training and torch.is_grad_enabled():
+            self._start = self._read()
+            self._change = torch.zeros_like(self._start)
+
+    def end_unit(self, share: float) -> None:
+        if self._start is not None:
+            self._change.add_(self._read() - self._start, alpha=share)
+            self._write(self._start)
+
+    def end_step(self) -> None:
+        if self._start is not None:
+            traffic.all_reduce(self._change)
+            self._write(self._start + self._change)
+            self._start = None
