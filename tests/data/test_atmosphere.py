@@ -5,7 +5,7 @@ import netCDF4
 import numpy as np
 import pytest
 
-from shardwise.data.era5 import barotropic, open_record, simulate_atmosphere
+from shardwise.data.era5 import open_record, simulate, simulate_atmosphere
 from shardwise.errors import ShardwiseError
 
 
@@ -58,19 +58,19 @@ def test_a_finer_and_shorter_record_has_the_same_weather(record):
 
 
 def test_a_rossby_wave_on_air_at_rest_travels_west_at_its_exact_speed(monkeypatch):
-    monkeypatch.setattr(barotropic, "STIRRING", 0)
-    flow = barotropic.Flow()
+    monkeypatch.setattr(simulate, "STIRRING", 0)
+    flow = simulate.Flow()
     flow.climate[:] = 0
     start = np.zeros_like(flow.climate)
     order, degree = 4, 5
     start[0, order, degree] = 1e-5
     after_a_day = next(islice(flow.run(start), 3, None))[0, order, degree]
-    frequency = 2 * barotropic.ROTATION * order / (degree * (degree + 1))
-    assert np.angle(after_a_day) == pytest.approx(frequency * barotropic.DAY, rel=1e-4)
+    frequency = 2 * simulate.ROTATION * order / (degree * (degree + 1))
+    assert np.angle(after_a_day) == pytest.approx(frequency * simulate.DAY, rel=1e-4)
 
 
 def test_rounding_errors_fade():
-    flow = barotropic.Flow()
+    flow = simulate.Flow()
     nudged = flow.climate.copy()
     nudged[0, 3, 6] += 1e-9
     one, other = (next(islice(flow.run(start), 200, None))[0] for start in (flow.climate, nudged))

@@ -18,8 +18,7 @@ import xxhash
 from PIL import Image
 
 from shardwise.data.darcy import DarcyConfig, Normalizer, load_darcy
-from shardwise.data.darcy.random_field import draw_amplitudes, threshold
-from shardwise.data.darcy.solver import solve
+from shardwise.data.darcy.solver import draw_amplitudes, solve, threshold
 from shardwise.errors import ShardwiseError
 from shardwise.field_plot import plot_fields
 

@@ -3,10 +3,7 @@ import os
 import pickle
 import shutil
 import sys
-import threading
 import zipfile
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import netCDF4
@@ -19,45 +16,15 @@ from shardwise.data.era5 import handles, open_record, pieces
 from shardwise.data.era5.load import assemble, select
 from shardwise.data.era5.sources import as_url
 from shardwise.errors import ShardwiseError
+from weather_data import GRID, HOUR, START, era5_dataset, save, serving
 
-HOUR = np.timedelta64(1, "h")
-START = np.datetime64("2020-01-01T00", "s")
-GRID = ("lat", "lon")
 SHORT = {"2m_temperature": "t2m", "geopotential": "z", "land_sea_mask": "lsm"}
 DATA = Path(os.environ.get("SHARDWISE_DATA", ""))
 real_data = pytest.mark.skipif("SHARDWISE_DATA" not in os.environ, reason="needs SHARDWISE_DATA")
 
 
-def weather(hours=range(0, 48, 6)):
-    random = np.random.default_rng(0)
-
-    def noise(*shape):
-        return random.standard_normal((*shape, 5, 8), dtype=np.float32)
-
-    return xr.Dataset(
-        {
-            "2m_temperature": (("time", *GRID), 280 + noise(len(hours))),
-            "geopotential": (("time", "level", *GRID), noise(len(hours), 3)),
-            "land_sea_mask": (GRID, noise()),
-        },
-        {
-            "time": START + np.array(hours) * HOUR,
-            "level": [250, 500, 850],
-            "lat": np.linspace(-90, 90, 5),
-            "lon": np.arange(0.0, 360, 45),
-        },
-    )
-
-
 def with_rain(data):
     return data.assign(tp=xr.full_like(data["2m_temperature"], 1e-3))
-
-
-def save(folder, *datasets, **options):
-    folder.mkdir(exist_ok=True)
-    for index, dataset in enumerate(datasets):
-        dataset.to_netcdf(folder / f"{index}.nc", **options)
-    return folder
 
 
 def assert_holds(record, expected, atol=0):
@@ -83,16 +50,8 @@ def small_cache(monkeypatch):
 
 @pytest.fixture
 def server(tmp_path):
-    requests = []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            requests.append(self.path)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{httpd.server_port}", requests
-        httpd.shutdown()
+    with serving(tmp_path) as served:
+        yield served
 
 
 def new_cds(data):
@@ -138,14 +97,14 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_tensors(layout, tmp_path):
-    record = open_record(save(tmp_path / "other", *LAYOUTS[layout](weather())))
-    assert_holds(record, weather())
+    record = open_record(save(tmp_path / "other", *LAYOUTS[layout](era5_dataset())))
+    assert_holds(record, era5_dataset())
     assert [record.surface, record.atmospheric, record.static] == [[name] for name in SHORT]
-    assert record.fingerprint == open_record(save(tmp_path / "plain", weather())).fingerprint
+    assert record.fingerprint == open_record(save(tmp_path / "plain", era5_dataset())).fingerprint
 
 
 def test_files_are_unpacked_each_by_its_own_scale(tmp_path):
-    data = weather()
+    data = era5_dataset()
     for index, (scale, offset) in enumerate([(1e-3, 280.0), (4e-4, 283.0)]):
         packing = {"dtype": "int16", "scale_factor": scale, "add_offset": offset, "_FillValue": -32767}
         part = data.isel(time=slice(4 * index, 4 * index + 5))
@@ -154,7 +113,7 @@ def test_files_are_unpacked_each_by_its_own_scale(tmp_path):
 
 
 def test_a_zip_named_nc_among_stray_files_under_a_tilde(tmp_path, monkeypatch):
-    parts = save(tmp_path / "parts", *LAYOUTS["by variable"](weather()))
+    parts = save(tmp_path / "parts", *LAYOUTS["by variable"](era5_dataset()))
     folder = tmp_path / "my data"
     folder.mkdir()
     with zipfile.ZipFile(folder / "download.nc", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -163,10 +122,10 @@ def test_a_zip_named_nc_among_stray_files_under_a_tilde(tmp_path, monkeypatch):
             archive.write(part, f"data/{part.name}")
     for stray in (".DS_Store", "README", "._download.nc"):
         (folder / stray).write_text("words")
-    weather().mean(GRID).to_netcdf(folder / "means.nc")
+    era5_dataset().mean(GRID).to_netcdf(folder / "means.nc")
     before = sorted(folder.iterdir())
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert_holds(open_record("~/my data"), weather())
+    assert_holds(open_record("~/my data"), era5_dataset())
     assert sorted(folder.iterdir()) == before
 
 
@@ -176,7 +135,7 @@ def test_chunked_hourly_data_are_subsampled_within_the_cache_limit(
     zarr_format, block_bytes, tmp_path, monkeypatch, small_cache
 ):
     monkeypatch.setattr(pieces, "MAX_BLOCK_BYTES", block_bytes)
-    data = weather(range(1, 50))
+    data = era5_dataset(range(1, 50))
     encoding = {"geopotential": {"chunks": (17, 2, 3, 8)}}
     data.to_zarr(tmp_path / "store", zarr_format=zarr_format, consolidated=False, encoding=encoding)
     record = open_record(tmp_path, levels=[850, 250])
@@ -186,7 +145,7 @@ def test_chunked_hourly_data_are_subsampled_within_the_cache_limit(
 
 def test_a_url_is_read_lazily_and_each_chunk_once(tmp_path, server):
     url, requests = server
-    data = weather(range(0, 240, 6))
+    data = era5_dataset(range(0, 240, 6))
     data.to_zarr(tmp_path / "a.zarr", zarr_format=2, encoding={"geopotential": {"chunks": (4, 3, 5, 8)}})
     record = open_record(Path(f"{url}/a.zarr"))
 
@@ -212,7 +171,7 @@ def _read_all(record, queue):
 @pytest.mark.parametrize("form", ["NETCDF4", "NETCDF3_64BIT", "zarr", "url"])
 def test_forked_workers_read_beside_their_parent(form, tmp_path, server, monkeypatch):
     monkeypatch.setattr(pieces, "_blocks", LRUCache(0))
-    data, path = weather(), tmp_path / "data"
+    data, path = era5_dataset(), tmp_path / "data"
     data.to_netcdf(path, format=form) if form.startswith("NETCDF") else data.to_zarr(path, zarr_format=2)
     record = open_record(f"{server[0]}/data" if form == "url" else path)
     record.read("geopotential", 0)
@@ -230,34 +189,34 @@ def test_forked_workers_read_beside_their_parent(form, tmp_path, server, monkeyp
 
 def test_a_record_pickles_and_outlasts_the_limit_on_open_files(tmp_path, monkeypatch):
     monkeypatch.setattr(handles, "MAX_OPEN", 2)
-    record = open_record(save(tmp_path, *LAYOUTS["a file a time"](weather())))
-    assert_holds(pickle.loads(pickle.dumps(record)), weather())
+    record = open_record(save(tmp_path, *LAYOUTS["a file a time"](era5_dataset())))
+    assert_holds(pickle.loads(pickle.dumps(record)), era5_dataset())
     assert len(handles._open) == 2
 
 
 def test_changing_a_field_does_not_change_the_record(tmp_path):
-    record = open_record(save(tmp_path, weather()))
+    record = open_record(save(tmp_path, era5_dataset()))
     for name in SHORT:
         record.read(name, 0)[:] = 0
-    assert_holds(record, weather())
+    assert_holds(record, era5_dataset())
 
 
 def test_the_cache_key_follows_files_and_selections_and_the_fingerprint_values(tmp_path):
-    first = open_record(save(tmp_path / "a", weather()))
+    first = open_record(save(tmp_path / "a", era5_dataset()))
     fingerprint = first.fingerprint
     assert open_record(tmp_path / "a").cache_key == first.cache_key
     selections = [{"levels": [500]}, {"variables": ["t2m"]}, {"step_hours": 12}]
     others = [open_record(tmp_path / "a", **selection) for selection in selections]
     assert len({fingerprint, *(record.fingerprint for record in others)}) == 4
     handles.close_all()
-    changed = open_record(save(tmp_path / "a", weather() + 1))
+    changed = open_record(save(tmp_path / "a", era5_dataset() + 1))
     assert len({record.cache_key for record in [first, changed, *others]}) == 5
     assert changed.fingerprint != fingerprint
 
 
 @pytest.mark.parametrize("step_hours", [3, 6])
 def test_hourly_precipitation_is_summed_over_the_hours_up_to_each_time(step_hours, tmp_path):
-    data = with_rain(weather(range(25)))
+    data = with_rain(era5_dataset(range(25)))
     data["tp"] *= xr.DataArray(np.arange(25) * 7 % 11, dims="time")
     data["tisr"] = data.tp
     record = open_record(
@@ -272,7 +231,7 @@ def test_hourly_precipitation_is_summed_over_the_hours_up_to_each_time(step_hour
 
 
 def test_a_gap_is_kept_and_the_incomplete_window_after_it_dropped(tmp_path):
-    record = open_record(save(tmp_path, with_rain(weather([*range(1, 24), *range(72, 85)]))))
+    record = open_record(save(tmp_path, with_rain(era5_dataset([*range(1, 24), *range(72, 85)]))))
     assert ((record.times - START) / HOUR).tolist() == [6, 12, 18, 78, 84]
     np.testing.assert_allclose(record.read("total_precipitation_6hr", 3), 6e-3, rtol=1e-6)
     assert "1 gap" in record.description
@@ -280,7 +239,7 @@ def test_a_gap_is_kept_and_the_incomplete_window_after_it_dropped(tmp_path):
 
 @pytest.mark.parametrize("hours", [[9], [12], range(7, 19), [hour for hour in range(25) if hour % 6]])
 def test_missing_hours_of_precipitation_are_refused(hours, tmp_path):
-    data = with_rain(weather(range(25)))
+    data = with_rain(era5_dataset(range(25)))
     save(tmp_path, data.drop_vars("tp"), data[["tp"]].drop_isel(time=list(hours)))
     with pytest.raises(ShardwiseError, match=r"missing hours.*data\.variables"):
         open_record(tmp_path)
@@ -288,20 +247,20 @@ def test_missing_hours_of_precipitation_are_refused(hours, tmp_path):
 
 
 def test_a_stored_sum_is_preferred_and_its_empty_start_passed_over(tmp_path):
-    data = with_rain(weather())
+    data = with_rain(era5_dataset())
     data["total_precipitation_6hr"] = (5 * data.tp).where(data.time > data.time[1])
     record = open_record(save(tmp_path, data))
     assert_holds(record, data.drop_vars("tp").isel(time=slice(2, None)))
 
 
 def test_only_times_that_every_variable_has_are_listed(tmp_path):
-    data = weather(range(3, 51, 6))
+    data = era5_dataset(range(3, 51, 6))
     save(tmp_path, data[["geopotential"]].drop_isel(time=[3]), data.drop_vars("geopotential").drop_isel(time=[0]))
     assert_holds(open_record(tmp_path), data.drop_isel(time=[0, 3]))
 
 
 def test_nans_are_never_read(tmp_path, caplog):
-    data = weather()
+    data = era5_dataset()
     data["sst"] = data["2m_temperature"].where(data.lat > 0)
     data["2m_temperature"][2, 1, 1] = np.nan
     record = open_record(save(tmp_path, data))
@@ -313,7 +272,7 @@ def test_nans_are_never_read(tmp_path, caplog):
 
 
 def test_geopotential_without_levels_is_the_static_orography(tmp_path):
-    data = weather()
+    data = era5_dataset()
     surface = data.land_sea_mask.expand_dims(time=data.time[:2]).to_dataset(name="z")
     record = open_record(save(tmp_path, new_cds(data), surface))
     assert_holds(record, data.assign(geopotential_at_surface=data.land_sea_mask))
@@ -326,7 +285,7 @@ def test_geopotential_without_levels_is_the_static_orography(tmp_path):
 
 @pytest.mark.parametrize("in_one_file", [True, False])
 def test_an_ensemble_needs_a_member(in_one_file, tmp_path):
-    data = weather().drop_vars("land_sea_mask")
+    data = era5_dataset().drop_vars("land_sea_mask")
     members = [(data + number).assign_coords(number=number) for number in (2, 7)]
     save(tmp_path, *([xr.concat(members, "number")] if in_one_file else members))
     for member in (None, 1):
@@ -361,13 +320,13 @@ REFUSALS = {
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_unusable_data_are_refused_by_name(message, tmp_path):
-    save(tmp_path, *REFUSALS[message](weather()))
+    save(tmp_path, *REFUSALS[message](era5_dataset()))
     with pytest.raises(ShardwiseError, match=message):
         open_record(tmp_path)
 
 
 def test_selections_that_the_data_lack_are_refused_with_what_there_is(tmp_path):
-    save(tmp_path, weather())
+    save(tmp_path, era5_dataset())
     with pytest.raises(ShardwiseError, match=r"asks for wind, .* only 2m_temperature, geopotential, land_sea_mask"):
         open_record(tmp_path, variables=["z", "wind"])
     with pytest.raises(ShardwiseError, match=r"only the levels \[250, 500, 850\]"):
@@ -379,7 +338,7 @@ def test_selections_that_the_data_lack_are_refused_with_what_there_is(tmp_path):
     [("NETCDF3_64BIT", 0.7, "cut short"), ("NETCDF4", 0.7, "cannot be read"), ("NETCDF4", 0, "is not NetCDF")],
 )
 def test_a_broken_download_is_refused(form, kept, message, tmp_path):
-    path = save(tmp_path, weather(), format=form) / "0.nc"
+    path = save(tmp_path, era5_dataset(), format=form) / "0.nc"
     os.truncate(path, int(kept * path.stat().st_size))
     with pytest.raises(ShardwiseError, match=rf"0\.nc .*{message}"):
         open_record(tmp_path)
@@ -388,10 +347,10 @@ def test_a_broken_download_is_refused(form, kept, message, tmp_path):
 @pytest.mark.parametrize("form", ["NETCDF3_CLASSIC", "NETCDF3_64BIT", "NETCDF3_64BIT_DATA"])
 @pytest.mark.parametrize("unlimited", [[], ["time"]])
 def test_a_classic_file_that_lacks_one_byte_is_refused(form, unlimited, tmp_path):
-    data = weather().assign(flag=("time", np.ones(8, np.int8)))[["flag", *SHORT]]  # one byte pads each record
+    data = era5_dataset().assign(flag=("time", np.ones(8, np.int8)))[["flag", *SHORT]]  # one byte pads each record
     encoding = {"time": {"dtype": "int32"}}
     path = save(tmp_path, data, format=form, engine="netcdf4", unlimited_dims=unlimited, encoding=encoding) / "0.nc"
-    assert_holds(open_record(path), weather())
+    assert_holds(open_record(path), era5_dataset())
     handles.close_all()
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(ShardwiseError, match=r"0\.nc is cut short"):
@@ -400,7 +359,7 @@ def test_a_classic_file_that_lacks_one_byte_is_refused(form, unlimited, tmp_path
 
 @pytest.mark.parametrize("hours", [1, 6])
 def test_a_pass_in_order_reads_ahead_and_a_sample_does_not(hours, tmp_path, monkeypatch):
-    data = weather(range(0, 600, hours))
+    data = era5_dataset(range(0, 600, hours))
     record, expected = open_record(save(tmp_path, data)), data.geopotential.values[:: 6 // hours]
     lengths, decode = [], pieces.Piece._decode
 
@@ -425,7 +384,7 @@ def test_grib_without_its_extra_names_the_command(tmp_path, monkeypatch):
 
 def test_grib_with_analyses_levels_and_forecast_accumulations(tmp_path):
     eccodes = pytest.importorskip("eccodes")
-    data = with_rain(weather(range(7, 25)))
+    data = with_rain(era5_dataset(range(7, 25)))
     data["geopotential_at_surface"] = data.land_sea_mask
     grid = {"Ni": 8, "Nj": 5, "iDirectionIncrement": 45000, "jDirectionIncrement": 45000}
     grid |= {"latitudeOfFirstGridPoint": 90000, "latitudeOfLastGridPoint": -90000, "longitudeOfLastGridPoint": 315000}

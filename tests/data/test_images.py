@@ -29,11 +29,10 @@ from torchvision.transforms import functional as stock
 
 from shardwise.classification.predict import predict
 from shardwise.data.images import ImageConfig, ImageFormat, Transform, load_images, store
-from shardwise.data.images.pixels import Encoded, decode
-from shardwise.data.images.scale import training_whites
-from shardwise.data.images.unlabelled import read_images
+from shardwise.data.images.load import read_images
+from shardwise.data.images.pixels import Encoded, decode, training_whites
 from shardwise.errors import ShardwiseError
-from shardwise.utils.tables import csv_text
+from shardwise.utils.formatting import csv_text
 
 GREY = ImageFormat(1, 8, (0.1307,), (0.3081,))
 COLOUR = ImageFormat(3, 16, (0.4, 0.5, 0.6), (0.2, 0.25, 0.3))

@@ -87,7 +87,7 @@ def test_max_words_counts_the_two_marks(folder):
 def test_files_as_people_save_them(folder, tmp_path, monkeypatch, encode, block):
     clean = load(folder)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("shardwise.data.text.words.BLOCK_CHARACTERS", block)
+    monkeypatch.setattr("shardwise.data.text.corpus.BLOCK_CHARACTERS", block)
     write_folder(tmp_path / "my text", encode=encode)
     assert load("~/my text").fingerprint == clean.fingerprint
 
@@ -323,7 +323,7 @@ def report(run, text, **options):
 
 @pytest.mark.parametrize(("block", "chunk"), [(1000, 1000), (1000, 3), (4, 2)])
 def test_predict_scores_every_token_and_finishes_the_last_line(run, model, monkeypatch, block, chunk):
-    monkeypatch.setattr("shardwise.data.text.words.BLOCK_CHARACTERS", block)
+    monkeypatch.setattr("shardwise.data.text.corpus.BLOCK_CHARACTERS", block)
     monkeypatch.setattr("shardwise.tasks.text.CHUNK", chunk)
     result = report(run, "the dog sat\n\n<unk> on the\n", steps=6, temperature=0)
 

@@ -9,30 +9,13 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from torch.utils.data import default_collate
 
 from shardwise import RunConfig, ShardwiseError
 from shardwise.config import parse_config
 from shardwise.data.era5 import handles
 from shardwise.data.weather import WeatherConfig, WeatherTask, load_weather
 from shardwise.data.weather.forcings import RADIATION, compute_forcing, solar_radiation
-
-LAT, LON = np.linspace(-90, 90, 7), np.arange(0.0, 360, 30)
-PRESSURE, TEMPERATURE, RAIN = "mean_sea_level_pressure", "temperature", "total_precipitation_6hr"
-
-
-def weather(times=40):
-    noise = np.random.default_rng(0).standard_normal
-    surface, grid = ("time", "lat", "lon"), (len(LAT), len(LON))
-    return xr.Dataset(
-        {
-            PRESSURE: (surface, 1e5 + 500 * noise((times, *grid)), {"units": "Pa"}),
-            RAIN: (surface, 1e-3 * noise((times, *grid)) ** 2, {"units": "m"}),
-            TEMPERATURE: (("time", "level", "lat", "lon"), 260 + 5 * noise((times, 2, *grid)), {"units": "K"}),
-            "land_sea_mask": (("lat", "lon"), noise(grid) > 0),
-        },
-        {"time": pd.date_range("2020-01-01", periods=times, freq="6h"), "level": [500, 850], "lat": LAT, "lon": LON},
-    ).astype(np.float32)
+from weather_data import LAT, PRESSURE, RAIN, TEMPERATURE, batch_of, weather
 
 
 @pytest.fixture
@@ -43,10 +26,6 @@ def load(tmp_path):
         return load_weather(WeatherConfig(path=str(path), **options), task)
 
     return load
-
-
-def batch_of(samples, count=2):
-    return default_collate([samples[index] for index in range(count)])
 
 
 def target_times(data, dataset, split, steps):

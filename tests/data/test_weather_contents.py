@@ -7,20 +7,10 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from test_era5 import HOUR, START, save, server  # noqa: F401
-from test_era5 import weather as hourly_weather
-from test_weather import PRESSURE, RAIN, TEMPERATURE, weather
 
 from shardwise import ShardwiseError
-from shardwise.data.era5 import Record, handles, open_record, simulate_atmosphere
-from shardwise.data.weather import WeatherConfig, load_weather
-
-
-def load(path, task=None, **options):
-    try:
-        return load_weather(WeatherConfig(path=str(path), **options), task)
-    finally:
-        handles.close_all()
+from shardwise.data.era5 import Record, open_record, simulate_atmosphere
+from weather_data import HOUR, PRESSURE, RAIN, START, TEMPERATURE, era5_dataset, load, save, serving, weather
 
 
 def changed(index, by=5000):
@@ -73,7 +63,13 @@ def test_statistics_follow_the_last_chunk_of_many(tmp_path):
     assert load(tmp_path).task.mean[TEMPERATURE] == pytest.approx(np.add(before, 1), abs=1e-4)
 
 
-def test_a_served_store_is_measured_again_when_it_is_rewritten(tmp_path, server):  # noqa: F811
+@pytest.fixture
+def server(tmp_path):
+    with serving(tmp_path) as served:
+        yield served
+
+
+def test_a_served_store_is_measured_again_when_it_is_rewritten(tmp_path, server):
     weather().to_zarr(tmp_path / "a", zarr_format=2)
     first = load(f"{server[0]}/a")
     assert first.fingerprint == load(tmp_path / "a").fingerprint
@@ -184,7 +180,7 @@ def test_whatever_goes_unused_is_named(tmp_path, caplog):
 
 
 def showers(hours):
-    data = hourly_weather(hours)[["2m_temperature"]]
+    data = era5_dataset(hours)[["2m_temperature"]]
     amounts = np.random.default_rng(1).exponential(1e-3, data["2m_temperature"].shape)
     return data.assign(tp=data["2m_temperature"].copy(data=np.where(amounts > 1e-3, amounts, 0)))
 

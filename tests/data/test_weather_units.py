@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from test_era5 import save
-from test_forecast import trained  # noqa: F401
-from test_weather import PRESSURE, RAIN, TEMPERATURE, weather
-from test_weather_contents import load
 
 from shardwise import ShardwiseError
 from shardwise.data.era5 import open_record
 from shardwise.data.era5.units import conversion
 from shardwise.data.weather import WeatherTask
 from shardwise.forecast.predict import predict
+from weather_data import PRESSURE, RAIN, TEMPERATURE, load, make_run, save, weather
 
 
 @pytest.mark.parametrize(
@@ -69,7 +66,12 @@ def in_other_units(data, names=OTHER_UNITS, **attributes):
     return data
 
 
-def test_a_forecast_is_the_same_from_other_units(trained, tmp_path):  # noqa: F811
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return make_run(tmp_path_factory.mktemp("trained"))
+
+
+def test_a_forecast_is_the_same_from_other_units(trained, tmp_path):
     predict(trained.run, str(trained.source), tmp_path / "a.nc", steps=2)
     predict(trained.run, str(save(tmp_path / "other", in_other_units(weather()))), tmp_path / "b.nc", steps=2)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "a.nc"), xr.load_dataset(tmp_path / "b.nc"))
@@ -91,7 +93,7 @@ def test_training_on_from_other_units_and_a_mixed_folder_give_the_same_samples(t
 
 @pytest.mark.parametrize("name", OTHER_UNITS)
 @pytest.mark.parametrize("label", ["none", "stale", "furlongs"])
-def test_other_units_that_a_file_does_not_own_to_are_refused(trained, name, label, tmp_path):  # noqa: F811
+def test_other_units_that_a_file_does_not_own_to_are_refused(trained, name, label, tmp_path):
     attrs = {"none": {}, "stale": weather()[name].attrs}.get(label, {"units": label})
     source = save(tmp_path / "data", in_other_units(weather(), [name], attrs=attrs))
     with pytest.raises(ShardwiseError, match=f"{name} .*the model's"):

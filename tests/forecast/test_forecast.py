@@ -3,7 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -12,20 +12,19 @@ import pytest
 import torch
 import xarray as xr
 from matplotlib.image import imread
-from safetensors.torch import save_file
-from test_weather import PRESSURE, RAIN, TEMPERATURE, batch_of, weather
 
 from shardwise import RunConfig, cli
 from shardwise.checkpoints.model_file import load_model
 from shardwise.config import parse_config
 from shardwise.data.era5 import open_record
-from shardwise.data.weather import WeatherConfig, WeatherTask, load_weather
-from shardwise.data.weather.encoder import Encoder
+from shardwise.data.weather import WeatherTask
 from shardwise.data.weather.forcings import RADIATION
+from shardwise.data.weather.samples import Encoder
 from shardwise.forecast import forecast_errors, plot_maps, plot_rmse, rmse_metrics
 from shardwise.forecast.deepmind import import_graphcast
 from shardwise.models.graphcast import GraphCastConfig, build_graphs, deepmind_names, graphcast_layers
 from shardwise.models.layers import LayerStack
+from weather_data import PRESSURE, RAIN, TEMPERATURE, make_run, save_run, weather
 
 
 @pytest.fixture
@@ -37,35 +36,12 @@ def shardwise(monkeypatch):
     return run
 
 
-def save_run(folder, weights, **description):
-    folder.mkdir()
-    save_file(weights, folder / "model.safetensors", {"shardwise": json.dumps({"format": 1, **description})})
-    return folder
-
-
 # A run as the recipe leaves it
-
-
-@dataclass
-class Trained:
-    run: Path
-    source: Path
-    task: WeatherTask
-    model: LayerStack
-    batch: list
-    """The first two test samples, of three steps. Their latest inputs are times 35 and 36."""
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    weather().to_netcdf(folder / "weather.nc")
-    data = load_weather(WeatherConfig(path=str(folder / "weather.nc")))
-    task, config = data.task, GraphCastConfig(latent_size=8, gnn_msg_steps=1, mesh_size=1)
-    model = LayerStack(graphcast_layers(config, task.lat, task.lon, task.in_channels, task.out_channels), seed=3)
-    description = {"recipe": "my_copy", "config": {"model": asdict(config)}, "task": task.to_dict()}
-    run = save_run(folder / "run", model.state_dict(), **description)
-    return Trained(run, folder / "weather.nc", task, model, batch_of(data.samples("test", 3)))
+    return make_run(tmp_path_factory.mktemp("trained"))
 
 
 @torch.no_grad()

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from shardwise.errors import ShardwiseError
+from shardwise.data.reading import unreadable
+
+logger = logging.getLogger("shardwise.unused")  # not under shardwise.data, which every rank may log to
+
 
 CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
 _DOCUMENTS = ("readme", "license", "licence", "citation")
 _MOST_NAMED = 5
-
-logger = logging.getLogger("shardwise.unused")  # not under shardwise.data, which every rank may log to
 
 
 def children(folder: Path) -> list[os.DirEntry[str]]:
@@ -48,10 +49,6 @@ def prefix(folder: Path) -> str:
     return str(folder / "_")[:-1]
 
 
-def unreadable(path: Path | str, error: OSError) -> ShardwiseError:
-    return ShardwiseError(f"{path} cannot be read: {error.strerror or error}.")
-
-
 def unused(files: Iterable[str], used: Iterable[Path | str], root: Path) -> set[str]:
     """Return those of `root`'s files that are not `used`. A folder of which nothing is used stands for its files."""
     paths = set(map(str, used))
@@ -68,3 +65,9 @@ def report_unused(paths: Iterable[Path | str], reason: str) -> None:
     if names:
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         logger.warning("Not using %s%s: %s.", ", ".join(names[:_MOST_NAMED]), more, reason)
+
+
+def report_ignored_option(config: object, field: str, reason: str) -> None:
+    """Warn if the dataclass's `field` is not at its default."""
+    if (value := getattr(config, field)) != getattr(type(config), field):
+        logger.warning("data.%s %s has no effect: %s.", field, value, reason)

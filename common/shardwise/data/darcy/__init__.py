@@ -2,6 +2,6 @@
 
 from shardwise.data.darcy.load import DarcyData, load_darcy
 from shardwise.data.darcy.normalizer import Normalizer
-from shardwise.options.darcy import DarcyConfig
+from shardwise.options.data import DarcyConfig
 
 __all__ = ["DarcyConfig", "DarcyData", "Normalizer", "load_darcy"]

@@ -4,16 +4,39 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise.data.darcy.source import Samples, Source
+from shardwise.data.download import cached_download
 from shardwise.data.listing import children, report_unused
+from shardwise.data.reading import unreadable
 from shardwise.errors import ShardwiseError
-from shardwise.options.darcy import DarcyConfig
+from shardwise.options.data import DarcyConfig
 from shardwise.utils.fingerprint import fingerprint
+
+DEFAULT_RESOLUTION = 16
+RECORD = "12784353"
+RECORD_URL = f"https://zenodo.org/records/{RECORD}"
+RESOLUTIONS = [16, 32, 64, 128, 421]
+
+
+class Samples(NamedTuple):
+    """Contiguous float32 fields in physical units, shaped (samples, channels, *grid)."""
+
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True)
+class Source:
+    train: Samples
+    test: dict[int, Samples]
+    origin: str
+    fingerprint: str
 
 
 def file_name(split: str, resolution: int | str) -> str:
@@ -60,7 +83,7 @@ def _find_resolutions(folder: Path, split: str, requested: list[int] | None) -> 
             f"data.path {folder} is not a folder: give the folder that holds the training and test files."
         ) from error
     except OSError as error:
-        raise ShardwiseError(f"data.path {folder} cannot be read: {error.strerror}.") from error
+        raise unreadable(f"data.path {folder}", error) from error
     pattern = re.compile(rf"darcy_{split}_([1-9][0-9]*)\.pt")
     present = sorted(int(match[1]) for name in names if (match := pattern.fullmatch(name)))
     if not present:
@@ -118,7 +141,7 @@ def load_tensors(path: Path) -> object:
             "code and are never loaded: save it with torch.save({'x': tensor, 'y': tensor}, path)."
         ) from error
     except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
-        raise ShardwiseError(f"{path} cannot be read: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except Exception as error:  # damaged files raise anything from EOFError to KeyError
         cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
         raise ShardwiseError(f"{path} is truncated, damaged or not a torch file ({cause}).") from error
@@ -147,3 +170,41 @@ def _extract_fields(path: Path, contents: dict, key: str, resolution: int, dimen
 def _hash_contents(sets: list[Samples]) -> str:
     arrays = [fields.numpy() for samples in sets for fields in samples]
     return fingerprint(part for array in arrays for part in (str(array.shape), array.data))
+
+
+def download(config: DarcyConfig, dimensions: int) -> Source:
+    if dimensions != 2:
+        raise ShardwiseError(f"data.download gives 2-D fields, but model.n_modes is {dimensions}-D.")
+    resolution = config.train_resolution or DEFAULT_RESOLUTION
+    default_tests = [size for size in (resolution, 2 * resolution) if size in RESOLUTIONS]
+    test_resolutions = sorted(set(config.test_resolutions or default_tests))
+    for field, sizes in [("train_resolution", [resolution]), ("test_resolutions", test_resolutions)]:
+        for size in sizes:
+            if size not in RESOLUTIONS:
+                raise ShardwiseError(f"data.{field} asks for {size}, but data.download offers only {RESOLUTIONS}.")
+
+    needed = sorted({resolution, *test_resolutions})
+    folders = {size: _download_archive(size, needed) for size in needed}
+    train_file = folders[resolution] / file_name("train", resolution)
+    test_files = {size: folders[size] / file_name("test", size) for size in test_resolutions}
+    return read_files(train_file, resolution, test_files, dimensions, f"downloaded from {RECORD_URL}")
+
+
+def _download_archive(resolution: int, needed: list[int]) -> Path:
+    archives = {size: f"darcy_{size}.tgz" for size in needed}
+
+    def fetch(folder: Path) -> None:
+        from neuralop.data.datasets.web_utils import download_from_zenodo_record
+
+        download_from_zenodo_record(RECORD, folder, [archives[resolution]])
+        for name in (file_name("train", resolution), file_name("test", resolution)):
+            if not (folder / name).is_file():
+                raise FileNotFoundError(f"it did not deliver {name}")
+        (folder / archives[resolution]).unlink()
+
+    advice = (
+        f"Fetch {', '.join(archives.values())} from {RECORD_URL}, unpack into one folder, and give that as "
+        "--data.path in place of --data.download. With neither, the data are generated, offline."
+    )
+    entry = f"darcy/zenodo-{RECORD}-{resolution}"
+    return cached_download(entry, fetch, archives[resolution], f"from {RECORD_URL}", advice)

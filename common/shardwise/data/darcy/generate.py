@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from shardwise.data.darcy.source import DEFAULT_RESOLUTION, Samples, Source
+from shardwise.data.darcy.files import DEFAULT_RESOLUTION, Samples, Source
+from shardwise.data.reading import reading_cache
 from shardwise.errors import ShardwiseError
-from shardwise.options.darcy import DarcyConfig
+from shardwise.options.data import DarcyConfig
 from shardwise.utils.cache import cache_folder, cached
 
 logger = logging.getLogger(__name__)
@@ -47,10 +47,8 @@ def generate(config: DarcyConfig, dimensions: int) -> Source:
     settings = "-".join(f"{split}{count}at{'+'.join(map(str, sides))}" for split, (count, sides) in splits.items())
     fingerprint = f"generated-v{VERSION}-{dimensions}d-{settings}"
     path = cached(f"darcy/{fingerprint}.safetensors", build)
-    try:
+    with reading_cache(path):
         tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise ShardwiseError(f"{path} cannot be read ({error}): delete it, and it is generated again.") from error
     train = Samples(tensors[f"train/{resolution}/x"], tensors[f"train/{resolution}/y"])
     test = {size: Samples(tensors[f"test/{size}/x"], tensors[f"test/{size}/y"]) for size in test_resolutions}
     return Source(train, test, "generated", fingerprint)
@@ -83,9 +81,8 @@ def _check_size(splits: dict[str, tuple[int, list[int]]], dimensions: int) -> No
 
 def _solve_split(split: str, count: int, resolutions: list[int], dimensions: int) -> dict[int, Samples]:
     """The same `count` random fields and their solutions at each resolution."""
-    # These import SciPy, which only a cache miss needs.
-    from shardwise.data.darcy.random_field import draw_amplitudes, threshold
-    from shardwise.data.darcy.solver import solve
+    # This imports SciPy, which only a cache miss needs.
+    from shardwise.data.darcy.solver import draw_amplitudes, solve, threshold
 
     random = np.random.RandomState(STREAMS[split])  # NumPy keeps this stream the same in every release
     cells_for = {size: _solver_cells(size, dimensions) for size in resolutions}

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from shardwise.data.darcy.download import download
-from shardwise.data.darcy.files import read_folder
+from shardwise.data.darcy.files import Samples, download, read_folder
 from shardwise.data.darcy.generate import generate
 from shardwise.data.darcy.normalizer import Normalizer
-from shardwise.data.darcy.source import Samples
 from shardwise.errors import ShardwiseError
-from shardwise.options.darcy import DarcyConfig
+from shardwise.options.data import DarcyConfig
 
 _MOVED_VALUES = 1 << 18
 

@@ -1,17 +1,19 @@
 """Recognising the dimensions of a file's variables, under the names that ERA5's many deliveries give them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypedDict
 
 import numpy as np
 import xarray as xr
 
-from shardwise.data.era5 import grib, handles, names, units
-from shardwise.data.era5.grid import Grid
-from shardwise.data.era5.pieces import Piece, TimeAxis
+from shardwise.data.era5 import handles, names, units
+from shardwise.data.era5.pieces import Grid, Piece, TimeAxis
 from shardwise.data.era5.record import Kind
 from shardwise.data.era5.sources import Source
 from shardwise.data.listing import report_unused
 from shardwise.errors import ShardwiseError
+from shardwise.utils.fingerprint import remembered
 
 LATITUDES = ("latitude", "lat")
 LONGITUDES = ("longitude", "lon")
@@ -20,6 +22,7 @@ LEVELS = ("level", "pressure_level", "isobaricInhPa", "plev")
 MEMBERS = ("number", "member", "realization", "ensemble_member")
 MAX_HPA = 1100
 GENERATED = "shardwise_generated"  # the attribute of a simulated file that says how it was made
+_FIELD_KEYS = ("cfVarName", "paramId", "typeOfLevel", "level", "number", "validityDate", "validityTime")
 
 
 class Layout:
@@ -37,7 +40,7 @@ class Layout:
         self.level = _first(dataset, LEVELS)
         self.member = _first(dataset, MEMBERS)
         self.time = self._time_axis()
-        self.messages = grib.inventory(source) if source.format == "grib" else None
+        self.messages = _grib_inventory(source) if source.format == "grib" else None
 
     def variables(self) -> Iterator[tuple[str, Hashable]]:
         """The long and the stored name of each field on the grid."""
@@ -234,3 +237,54 @@ def _dim(coordinate: xr.Variable | None) -> Hashable | None:
 
 def _chunks(variable: xr.Variable) -> dict[Hashable, int]:
     return {dim: int(size) for dim, size in variable.encoding.get("preferred_chunks", {}).items()}
+
+
+class GribInventory(TypedDict):
+    """By cfgrib's name for a variable."""
+
+    periods: dict[str, list[float]]
+    """The hours that an accumulation's messages cover, each length once."""
+    conflicts: dict[str, str]
+    """Where two messages first give one field different values."""
+
+
+def _grib_inventory(source: Source) -> GribInventory:
+    return remembered(("grib-1", source), lambda: _read_messages(source.location))
+
+
+def _read_messages(location: str) -> GribInventory:
+    import eccodes
+
+    periods: dict[Any, set[float]] = defaultdict(set)
+    conflicts: dict[Any, str] = {}
+    seen: dict[tuple[Any, ...], tuple[int, int, int]] = {}
+    with open(location, "rb") as file, open(location, "rb") as again:  # noqa: PTH123
+        count = 0
+        while (message := eccodes.codes_grib_new_from_file(file)) is not None:
+            count += 1
+            try:
+                key = tuple(
+                    eccodes.codes_get(message, k) if eccodes.codes_is_defined(message, k) else 0 for k in _FIELD_KEYS
+                )
+                name, _, level_type, level, _, date, time = key
+                offset = eccodes.codes_get(message, "offset", int)
+                first, first_offset, length = seen.setdefault(
+                    key, (count, offset, eccodes.codes_get_message_size(message))
+                )
+                if first_offset != offset and name not in conflicts:
+                    again.seek(first_offset)
+                    earlier = eccodes.codes_new_from_message(again.read(length))
+                    ours, theirs = eccodes.codes_get_values(earlier), eccodes.codes_get_values(message)
+                    eccodes.codes_release(earlier)
+                    if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-6, 1e-4 * np.ptp(ours)):
+                        when = (
+                            f"{date // 10000}-{date // 100 % 100:02}-{date % 100:02}T{time // 100:02}:{time % 100:02}"
+                        )
+                        conflicts[name] = f"messages {first} and {count}, both for {when} at {level_type} {level}"
+                if eccodes.codes_get(message, "stepType") == "accum":
+                    eccodes.codes_set(message, "stepUnits", "m")
+                    start, end = (eccodes.codes_get(message, k, int) for k in ("startStep", "endStep"))
+                    periods[name].add((end - start) / 60)
+            finally:
+                eccodes.codes_release(message)
+    return {"periods": {name: sorted(hours) for name, hours in periods.items()}, "conflicts": conflicts}

@@ -9,19 +9,17 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from shardwise.data.era5 import handles, names, units
-from shardwise.data.era5.grid import Grid
 from shardwise.data.era5.layout import members_error, scan
-from shardwise.data.era5.padding import find_padding, require_empty
-from shardwise.data.era5.pieces import Piece
+from shardwise.data.era5.pieces import Grid, Piece
 from shardwise.data.era5.precipitation import DAY, HOUR, Precipitation, by_period, summed_name
 from shardwise.data.era5.record import Record
-from shardwise.data.era5.series import Series, Static, join, shared_times
+from shardwise.data.era5.series import Series, Static, find_padding, join, require_empty, shared_times
 from shardwise.data.era5.sources import as_url, find_sources
 from shardwise.data.listing import report_unused
 from shardwise.errors import ShardwiseError
+from shardwise.utils.fingerprint import fingerprint
 from shardwise.utils.times import format_time
 
 logger = logging.getLogger(__name__)
@@ -143,7 +141,7 @@ def assemble(
     sources = sorted({piece.source for pieces in selection.pieces.values() for piece in pieces})
     members = [piece.member for pieces in selection.pieces.values() for piece in pieces]
     in_units = {name: variable.attributes["units"] for name, variable in variables.items()}
-    key = repr((VERSION, sources, members, in_units, pressures, selection.step_hours)).encode()
+    key = repr((VERSION, sources, members, in_units, pressures, selection.step_hours))
     on_levels = f", {len(pressures)} pressure level{'s' * (len(pressures) > 1)}" if pressures else ""
     description = (
         f"{'a generated atmosphere (simulated, not real weather)' if selection.recipe else selection.label}: "
@@ -161,7 +159,7 @@ def assemble(
         variables=variables,
         description=description,
         sources=sources,
-        selection_key=xxhash.xxh3_64_hexdigest(key + times.tobytes()),
+        selection_key=fingerprint([key, times.tobytes()]),
         member=next((member for member in members if member is not None), None),
         without_units=without_units,
         checks=checks,

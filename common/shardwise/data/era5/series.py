@@ -1,5 +1,6 @@
 """A variable joined from its pieces in several files."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from shardwise.data.era5 import names, units
 from shardwise.data.era5.pieces import Piece, TimeAxis
 from shardwise.data.era5.record import Kind
 from shardwise.errors import ShardwiseError
+from shardwise.utils.times import format_time
 
 PACKING_ERROR = 1e-4  # of a level's range: copies that went through GRIB's 16 bits stay closer than this
 
@@ -194,3 +196,35 @@ def _conflict(one: Piece, other: Piece, what: str) -> ShardwiseError:
     return ShardwiseError(
         f"{one.name} has conflicting {what} {place}. Remove one of them, or list the other variables in data.variables."
     )
+
+
+def find_padding(variables: Sequence[Series], label: str) -> tuple[np.ndarray, np.ndarray]:
+    """The times before and after the data at which every variable is all NaN. Bisected, since there may be decades."""
+    times = reduce(np.union1d, (series.times for series in variables))
+
+    def filled(index: int) -> bool:
+        return not _is_empty(variables, times[index])
+
+    last = len(times) - 1
+    inside = next(filter(filled, probes(len(times))), None)
+    if inside is None:
+        raise ShardwiseError(
+            f"{label} has only missing values (NaN) at each of {len(probes(len(times)))} times across it."
+        )
+    start = bisect_left(range(inside), True, key=filled)
+    stop = last + 1 if filled(last) else bisect_left(range(last), True, lo=inside, key=lambda index: not filled(index))
+    return times[:start], times[stop:]
+
+
+def require_empty(variables: Sequence[Series], padding: Iterable[np.datetime64], label: str) -> None:
+    """Bisection takes a hole in the data for their end, if it meets one."""
+    for time in padding:
+        if not _is_empty(variables, time):
+            raise ShardwiseError(
+                f"{label} has values at {format_time(time)}, which times with only missing values (NaN) part from the "
+                "rest. Fill those times in, or drop them with xarray's dropna."
+            )
+
+
+def _is_empty(variables: Sequence[Series], time: np.datetime64) -> bool:
+    return all(np.isnan(series.at(time)).all() for series in variables if series.has(time))

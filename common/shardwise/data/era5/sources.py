@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shardwise.data.listing import CLUTTER, children, report_unused
+from shardwise.data.reading import unreadable
 from shardwise.errors import ShardwiseError
 from shardwise.utils.cache import cached
 from shardwise.utils.fingerprint import stamp
@@ -48,7 +49,7 @@ def find_sources(path: str | Path) -> list[Source]:
     try:
         sources = list(_walk(root.resolve(), unused))
     except OSError as error:
-        raise ShardwiseError(f"{root} cannot be read: {error}.") from error
+        raise unreadable(error.filename or root, error) from error
     if not sources:
         raise ShardwiseError(f"Found no NetCDF, GRIB or Zarr data in {root}.")
     report_unused(unused, "not NetCDF, GRIB or the top level of a Zarr store")

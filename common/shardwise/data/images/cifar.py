@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Part, Source
-from shardwise.data.listing import unreadable
+from shardwise.data.reading import unreadable
 from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Part, Source, numbered_classes
-from shardwise.data.listing import unreadable
+from shardwise.data.reading import unreadable
 from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
 

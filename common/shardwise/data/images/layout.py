@@ -8,11 +8,12 @@ from pathlib import Path
 from shardwise.data.images import cifar
 from shardwise.data.images.folders import folder_source
 from shardwise.data.images.idx import idx_source, is_idx
-from shardwise.data.images.parquet import is_parquet, parquet_source
+from shardwise.data.images.parquet import parquet_source
 from shardwise.data.images.pixels import is_image
 from shardwise.data.images.source import Source
 from shardwise.data.images.stock import Stock
 from shardwise.data.listing import report_unused, unused, walk
+from shardwise.data.reading import is_parquet
 from shardwise.data.splits import by_split, usual_split
 from shardwise.errors import ShardwiseError
 

@@ -1,25 +1,30 @@
 """From the options to the training, validation and test images."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from torch.utils.data import TensorDataset
 
-from shardwise.data.idle_options import report_idle
-from shardwise.data.images.download import download
-from shardwise.data.images.format import ImageFormat
-from shardwise.data.images.generate import generate
-from shardwise.data.images.holdout import choose_rows
+from shardwise.data.images.idx import image_blocks, is_idx
 from shardwise.data.images.layout import find_source
-from shardwise.data.images.sets import Streamed
-from shardwise.data.images.stock import STOCKS
-from shardwise.data.images.store import prepare
-from shardwise.data.splits import SPLITS
-from shardwise.options.images import ImageConfig
+from shardwise.data.images.parquet import Rows
+from shardwise.data.images.pixels import Encoded, Whites, decode, fit_arrays, is_image, kept_side, prediction_whites
+from shardwise.data.images.stock import STOCKS, download, generate
+from shardwise.data.images.store import Streamed, prepare
+from shardwise.data.images.transform import ImageFormat
+from shardwise.data.listing import report_ignored_option, report_unused, unused, walk
+from shardwise.data.reading import is_parquet
+from shardwise.data.splits import SPLITS, Split
+from shardwise.errors import ShardwiseError
+from shardwise.options.data import ImageConfig
 from shardwise.utils.fingerprint import Fingerprint, fingerprint
 from shardwise.utils.host import local_ranks, usable_cores
 
 MOST_DEFAULT_WORKERS = 8
+TEST_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,10 @@ def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format:
     if config.path is None and config.generated_train_samples is not None:
         origin, side = "Images generated from patterns", min(own.side, format.size)
         prepared = generate(config.generated_train_samples, config.generated_test_samples, format.channels, side)
-        report_idle(config, "memory_gb", "generated images are always in memory")
+        report_ignored_option(config, "memory_gb", "generated images are always in memory")
     else:
         if config.path is None:
-            report_idle(config, "generated_test_samples", "data.generated_train_samples is not set")
+            report_ignored_option(config, "generated_test_samples", "data.generated_train_samples is not set")
         origin = f"Images from {config.path}" if config.path else own.name
         prepared = prepare(find_source(config.path or download(own), own), format, config.memory_gb)
 
@@ -68,9 +73,9 @@ def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format:
     if chosen["test"][0] == "validation":
         notes.append("the given validation split is the test set")
     if chosen["validation"][0] != "train":
-        report_idle(config, "validation_fraction", "the data have validation and test images of their own")
+        report_ignored_option(config, "validation_fraction", "the data have validation and test images of their own")
     if config.workers and not prepared.streamed:
-        report_idle(config, "workers", "the images are in memory")
+        report_ignored_option(config, "workers", "the images are in memory")
     notes += [f"{white:g} is white in {kind} images" for kind, white in prepared.whites.items()]
 
     def identity(digest: str) -> str:
@@ -92,3 +97,59 @@ def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format:
 
 def _default_workers() -> int:
     return max(1, min(usable_cores() // local_ranks(), MOST_DEFAULT_WORKERS))
+
+
+def choose_rows(labels: dict[Split, np.ndarray], validation_fraction: float) -> dict[Split, tuple[Split, np.ndarray]]:
+    """For each of the three splits: the source's split that its images come from, and their rows there."""
+    chosen = {split: (split, np.arange(len(values))) for split, values in labels.items()}
+    if "test" not in chosen and "validation" in chosen:  # ImageNet's custom: results are reported on val/
+        chosen["test"] = chosen.pop("validation")
+    rows = chosen["train"][1]
+    fractions: dict[Split, float] = {"test": TEST_FRACTION, "validation": validation_fraction}
+    for split, fraction in fractions.items():
+        if split not in chosen:
+            held = _hold_out(labels["train"][rows], fraction)
+            if not held.any():
+                raise ShardwiseError(f"data.path has too few training images in each class to spare a {split} image.")
+            chosen[split], rows = ("train", rows[held]), rows[~held]
+    chosen["train"] = "train", rows
+    return chosen
+
+
+def _hold_out(labels: np.ndarray, fraction: float) -> np.ndarray:
+    """A mask over the same share of each class, which never takes a class's last image."""
+    # NumPy keeps RandomState's streams the same in every release.
+    shuffled = np.random.RandomState(0).permutation(len(labels))
+    order = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    counts = np.bincount(labels)
+    sizes = counts[labels[order]]
+    places = np.arange(len(labels)) - (counts.cumsum() - counts)[labels[order]]
+    spare = places < sizes - 1
+    by_turn = order[spare][np.argsort(((places + 0.5) / sizes)[spare], kind="stable")]
+    held = np.zeros(len(labels), bool)
+    held[by_turn[: max(1, round(fraction * len(labels)))]] = True
+    return held
+
+
+def read_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarray]]:
+    """Names and uint8 [C,H,W] of an image, a folder's images, or the rows of a Parquet or IDX file."""
+    images: Iterable[Encoded]
+    if path.is_dir():
+        files = list(walk(path))
+        if found := list(filter(is_image, files)):
+            report_unused(unused(files, found, path), "not images. To classify a Parquet or IDX file, give the file")
+        images = list(map(Encoded, found))
+    elif not path.is_file():
+        raise ShardwiseError(f"The input {path} is a device or a pipe: give a file or a folder.")
+    elif is_idx(path):
+        return _idx_images(path, format)
+    else:
+        images = Rows([path]) if is_parquet(path) else [Encoded(str(path))]
+    whites = Whites(lambda: prediction_whites(images, format.whites))
+    return ((image.name, decode(image, format.channels, format.size, whites, enlarge=False)) for image in images)
+
+
+def _idx_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarray]]:
+    for row, image in enumerate(image for block in image_blocks(path) for image in block):
+        side = kept_side(image.shape[2], image.shape[1], format.size)
+        yield f"{path}#{row}", fit_arrays(image[None], format.channels, side)[0]

@@ -1,9 +1,7 @@
 """Parquet tables of encoded images, as the Hugging Face hub has them."""
 
 import json
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import numpy as np
 
 from shardwise.data.images.pixels import Encoded
 from shardwise.data.images.source import Contents, Part, Source, class_key, numbered_classes, unseen_class
-from shardwise.data.listing import unreadable
+from shardwise.data.reading import open_parquet, require_all_shards
 from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
 
@@ -20,7 +18,6 @@ IMAGE_COLUMNS = ("img", "image")
 LABEL_COLUMNS = ("label", "labels", "fine_label")
 BLOCK_ROWS = 64
 UNLABELLED = -1  # the hub's mark for a test set whose labels are withheld
-_SHARD = re.compile(r"-[0-9]+-of-([0-9]+)\b")
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Rows:
 
     def __iter__(self) -> Iterator[Encoded]:
         for path in self.files:
-            with _opened(path) as table:
+            with open_parquet(path) as table:
                 batches = table.iter_batches(BLOCK_ROWS, columns=[_column(table, IMAGE_COLUMNS, path)])
                 for row, value in enumerate(value for batch in batches for value in batch[0].to_pylist()):
                     data = value.get("bytes") if isinstance(value, dict) else value
@@ -40,16 +37,11 @@ class Rows:
                     yield Encoded(f"{path}#{row}", data)
 
 
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
-
-
 def parquet_source(files: dict[Split, list[Path]]) -> Source:
     for split, paths in files.items():
         if others := [path for path in paths if path.parent != paths[0].parent]:
             raise ShardwiseError(f"{paths[0]} and {others[0]} are two {split} tables: give the folder of one of them.")
-        if (shard := _SHARD.search(paths[0].name)) and len(paths) != int(shard[1]):
-            raise ShardwiseError(f"{paths[0].parent} holds {len(paths)} of the {int(shard[1])} {split} Parquet files.")
+        require_all_shards(paths, split, paths[0].parent)
     return Source([path for paths in files.values() for path in paths], lambda: _read(files))
 
 
@@ -76,7 +68,7 @@ def _read(files: dict[Split, list[Path]]) -> Contents:
 
 def _labels(path: Path) -> list[int | str]:
     """Names wherever the file has them, since two files may number the same classes differently."""
-    with _opened(path) as table:
+    with open_parquet(path) as table:
         _column(table, IMAGE_COLUMNS, path)
         labels = table.read([_column(table, LABEL_COLUMNS, path)])[0].to_pylist()
     for row, label in enumerate(labels):
@@ -87,7 +79,7 @@ def _labels(path: Path) -> list[int | str]:
 
 
 def _class_names(path: Path) -> list[str]:
-    with _opened(path) as table:
+    with open_parquet(path) as table:
         column, metadata = _column(table, LABEL_COLUMNS, path), table.schema_arrow.metadata
     try:
         return [str(name) for name in json.loads(metadata[b"huggingface"])["info"]["features"][column]["names"]]
@@ -100,17 +92,3 @@ def _column(table: Any, names: tuple[str, ...], path: Path) -> str:
     if found := [name for name in names if name in present]:
         return found[0]
     raise ShardwiseError(f"{path} needs a column named {' or '.join(names)}; its columns are {present}.")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    import pyarrow as pa
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        with path.open("rb") as file:
-            yield ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # or it reads a row group at once
-    except pa.ArrowException as error:
-        raise ShardwiseError(f"{path} is truncated, damaged or not a Parquet file.") from error
-    except OSError as error:
-        raise unreadable(path, error) from error

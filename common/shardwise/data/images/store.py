@@ -4,30 +4,97 @@ import json
 import logging
 import os
 from collections.abc import Buffer, Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import chain
+from math import prod
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
-from tqdm import tqdm
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
 
-from shardwise.data.images.format import ImageFormat
-from shardwise.data.images.pixels import Encoded, decode, dimensions, fit_arrays, kept_side
-from shardwise.data.images.scale import USUAL_WHITES, Whites, training_whites
-from shardwise.data.images.sets import Prepared, Stored
+from shardwise.data.images.pixels import (
+    USUAL_WHITES,
+    Encoded,
+    Whites,
+    decode,
+    dimensions,
+    fit_arrays,
+    kept_side,
+    training_whites,
+)
 from shardwise.data.images.source import Contents, Files, Part, Source
+from shardwise.data.images.transform import ImageFormat
 from shardwise.data.listing import report_unused
-from shardwise.data.splits import SPLITS
+from shardwise.data.reading import progress, reading_cache
+from shardwise.data.splits import SPLITS, Split
 from shardwise.errors import ShardwiseError
 from shardwise.utils.cache import cache_folder, cached
 from shardwise.utils.fingerprint import Fingerprint, file_contents, fingerprint, remembered, stamp
 
 logger = logging.getLogger(__name__)
 
+
+GATHERED_BYTES = 16 << 20
 VERSION = 2  # part of the cache's names: raise it with any change to the pixels, the labels or their order
 BLOCK_IMAGES = 256
+
+
+class Stored:
+    """A file of uint8 [N,C,side,side], from which rows are copied."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
+        self._path, self._shape = path, shape
+        self._mapped()  # fails now if the file is short
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        images = np.empty((len(rows), *self._shape[1:]), np.uint8)
+        step = max(1, GATHERED_BYTES // prod(self._shape[1:]))
+        for start in range(0, len(rows), step):
+            # Mapped anew, or the file's pages would stay resident beside their copy.
+            images[start : start + step] = self._mapped()[rows[start : start + step]]
+        return images
+
+    def _mapped(self) -> np.ndarray:
+        return np.memmap(self._path, mode="r", shape=self._shape)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The splits that the source has, before any is held out."""
+
+    classes: list[str]
+    images: Mapping[Split, np.ndarray | Stored]
+    """uint8 [N,C,side,side] or, if `streamed`, the files' paths."""
+    labels: dict[Split, np.ndarray]
+    channels: int
+    side: int
+    digest: str
+    streamed: bool = False
+    whites: dict[str, float] = field(default_factory=dict)
+
+    def dataset(self, split: Split, rows: np.ndarray) -> "TensorDataset | Streamed":
+        images, labels = self.images[split][rows], torch.from_numpy(self.labels[split][rows])
+        if self.streamed:
+            return Streamed(images, labels, self.channels, self.side, self.whites)
+        return TensorDataset(torch.from_numpy(images), labels, torch.arange(len(rows)))
+
+
+class Streamed(Dataset):
+    """`paths` is an array of bytes: a worker would copy a list's pages just by counting references to its items."""
+
+    def __init__(self, paths: np.ndarray, labels: Tensor, channels: int, side: int, whites: dict[str, float]) -> None:
+        self._paths, self._labels, self._channels, self._side, self._whites = paths, labels, channels, side, whites
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        pixels = decode(Encoded(os.fsdecode(self._paths[index])), self._channels, self._side, self._whites)
+        return torch.from_numpy(pixels.copy()), self._labels[index], torch.tensor(index)
 
 
 def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
@@ -45,18 +112,20 @@ def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
         return needed <= memory_gb
 
     survey = cached(f"{name}-{format.size}.json", partial(_survey, source, format.size, fits))
-    count, side = _from_cache(survey, lambda: json.loads(survey.read_text()))
+    with reading_cache(survey):
+        count, side = json.loads(survey.read_text())
     if not fits(count, side):
         return _streamed(source, name, format.channels, side)
     folder = cached(f"{name}-{format.channels}x{side}", partial(_decode_all, source, format.channels, side))
-    return _from_cache(folder, lambda: _load(folder, format.channels, side))
+    with reading_cache(folder):
+        return _load(folder, format.channels, side)
 
 
 def _survey(source: Source, size: int, fits: Callable[[int, int], bool], path: Path) -> None:
     """Write down how many images there are, and the side at which they are kept."""
     parts = source.read().parts.values()
     count, side = sum(len(part.labels) for part in parts), 0
-    for own in _progress((own for part in parts for own in _sides(part, size)), count):
+    for own in progress((own for part in parts for own in _sides(part, size)), "image", count):
         side = own if side in (0, own) else size
         fits(count, side)  # refuses a set that is too large before all of it is opened
         if side == size:
@@ -93,7 +162,7 @@ def _decode_all(source: Source, channels: int, side: int, folder: Path) -> None:
 def _whites(contents: Contents) -> dict[str, float]:
     parts = [part for part in contents.parts.values() if not isinstance(part.images, np.ndarray)]
     images: Iterable[Encoded] = (image for part in parts for image in part.images)
-    return training_whites(_progress(images, sum(len(part.labels) for part in parts)))
+    return training_whites(progress(images, "image", sum(len(part.labels) for part in parts)))
 
 
 def _blocks(part: Part, channels: int, side: int, whites: Mapping[str, float]) -> Iterator[np.ndarray]:
@@ -101,7 +170,7 @@ def _blocks(part: Part, channels: int, side: int, whites: Mapping[str, float]) -
         for start in range(0, len(part.images), BLOCK_IMAGES):
             yield fit_arrays(part.images[start : start + BLOCK_IMAGES], channels, side)
     else:
-        for image in _progress(part.images, len(part.labels)):
+        for image in progress(part.images, "image", len(part.labels)):
             yield decode(image, channels, side, whites)
 
 
@@ -122,7 +191,7 @@ def _streamed(source: Source, name: str, channels: int, side: int) -> Prepared:
     def measure() -> tuple[dict[str, float], str]:
         logger.info("Reading the images, once, to check and fingerprint them")
         whites = _whites(contents)  # this opens every file, so that one which is no image does not end a long run
-        everything = _progress(chain.from_iterable(files.values()), len(source.files))
+        everything = progress(chain.from_iterable(files.values()), "image", len(source.files))
         return whites, _digest(chain([_labels_text(contents), *files], file_contents(everything)))
 
     def in_format_1() -> str:
@@ -144,14 +213,3 @@ def _labels_text(contents: Contents) -> str:
 
 def _digest(parts: Iterable[Buffer | str]) -> str:
     return fingerprint(parts).removeprefix("xxh3-")
-
-
-def _from_cache(entry: Path, read: Callable[[], Any]) -> Any:
-    try:
-        return read()
-    except (OSError, EOFError, ValueError) as error:
-        raise ShardwiseError(f"{entry} cannot be read ({error}): delete it, and it is built again.") from error
-
-
-def _progress(images: Iterable[Any], count: int) -> Iterable[Any]:
-    return tqdm(images, total=count, unit="image", delay=2, leave=False, disable=None)

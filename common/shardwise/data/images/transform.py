@@ -1,15 +1,54 @@
 """From a batch of uint8 images to a model's input, on the device."""
 
+import math
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
+from operator import mul
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from shardwise.data.images.augmentation import Augmentation
-from shardwise.data.images.format import ImageFormat
 from shardwise.errors import ShardwiseError
 from shardwise.utils.seeding import derive_seed
+
+MAX_SIZE = 2048
+_MULTIPLIERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64)  # SplitMix64's, as int64
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    channels: int
+    """1 for grey, 3 for RGB."""
+    size: int
+    """The side of the square that the model sees."""
+    mean: tuple[float, ...]
+    """Of pixels from 0 to 1: one number, or one for each channel. So is `std`."""
+    std: tuple[float, ...]
+    whites: dict[str, float] = field(default_factory=dict, compare=False)
+    """The value that is white in "integer" and "float" images of more than 8 bits. `load_images` fills this in."""
+
+    def __post_init__(self) -> None:
+        if self.channels not in (1, 3):
+            raise ShardwiseError(f"Images must have 1 or 3 channels, not {self.channels}.")
+        if not 1 <= self.size <= MAX_SIZE:
+            raise ShardwiseError(f"The image size must be from 1 to {MAX_SIZE:,}, not {self.size:,}.")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, self.channels) or not all(map(math.isfinite, values)):
+                raise ShardwiseError(f"The images' {name} must be one finite number, or one a channel, not {values}.")
+        if min(self.std) <= 0:
+            raise ShardwiseError(f"The images' std must be above 0, not {self.std}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {"channels": self.channels, "size": self.size, "mean": list(self.mean), "std": list(self.std)}
+        return values | {"whites": dict(self.whites)} if self.whites else values
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        whites = dict(values.get("whites", {}))
+        return cls(values["channels"], values["size"], tuple(values["mean"]), tuple(values["std"]), whites)
 
 
 class Transform:
@@ -76,3 +115,54 @@ class Transform:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         # One channel is contiguous in both layouts, and convolutions tell which is meant from the strides alone.
         return inputs.as_strided(inputs.shape, (size * size * channels, 1, size * channels, channels))
+
+
+class Augmentation:
+    """For images of one shape. Each choice picks a row of a small table, so nothing returns to the host."""
+
+    def __init__(self, height: int, width: int, padding: int, flip: bool, cutout: int, device: torch.device) -> None:
+        self._moves, self._cuts = bool(padding or flip), bool(cutout)
+        self._rows = (_windows(height, padding) * width)[:, :, None].to(device)
+        columns = _windows(width, padding)
+        self._columns = (torch.cat([columns, columns.flip(1)]) if flip else columns)[:, None].to(device)
+        self._cut_rows = _spans(height, cutout)[:, None, :, None].to(device)
+        self._cut_columns = _spans(width, cutout)[:, None, None].to(device)
+        options = [len(self._rows), len(self._columns), height, width]
+        self._options = torch.tensor(options, device=device)[:, None]
+        self._place_values = torch.tensor([1, *accumulate(options[:-1], mul)], device=device)[:, None]
+        self._multipliers = [torch.tensor(multiplier, device=device) for multiplier in _MULTIPLIERS]
+
+    def choose(self, numbers: Tensor, key: int) -> tuple[Tensor, ...]:
+        """The crop's top, its left with the flip, and the cutout's centre: digits of a hash. Products wrap around."""
+        mixed = numbers ^ key
+        for multiplier in self._multipliers:
+            mixed *= multiplier
+            mixed += mixed >> 32
+        return (mixed // self._place_values % self._options).unbind()
+
+    def move(self, images: Tensor, choices: tuple[Tensor, ...]) -> Tensor:
+        """Pad, crop and flip in one pass."""
+        if not self._moves:
+            return images
+        places = self._rows.index_select(0, choices[0]) + self._columns.index_select(0, choices[1])
+        pixels = images.flatten(2)
+        return pixels.gather(2, places.flatten(1)[:, None].expand_as(pixels)).view(images.shape)
+
+    def cut(self, images: Tensor, choices: tuple[Tensor, ...]) -> None:
+        """Zero a square in place. Its centre is any pixel, so it may overhang the edge."""
+        if self._cuts:
+            rows, columns = self._cut_rows.index_select(0, choices[2]), self._cut_columns.index_select(0, choices[3])
+            images.masked_fill_(rows & columns, 0)
+
+
+def _windows(length: int, padding: int) -> Tensor:
+    """For each shift, the pixels that it shows. Those beyond an edge are reflected in it."""
+    period = max(2 * length - 2, 1)
+    places = (torch.arange(-padding, padding + 1)[:, None] + torch.arange(length)) % period
+    return torch.minimum(places, period - places)
+
+
+def _spans(length: int, side: int) -> Tensor:
+    """For each centre, a mask of the pixels that a span of `side` covers."""
+    offsets = torch.arange(length) - torch.arange(length)[:, None] + side // 2
+    return (offsets >= 0) & (offsets < side)

@@ -5,22 +5,30 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from shardwise.data.listing import unreadable
-from shardwise.data.splits import SPLITS, Split
-from shardwise.data.text.corpus import Corpus
-from shardwise.data.text.folder import find_files
-from shardwise.data.text.words import is_parquet
+from shardwise.data.download import cached_download
+from shardwise.data.listing import children, report_unused
+from shardwise.data.reading import SHARD, is_parquet, reading_cache, require_all_shards, unreadable
+from shardwise.data.splits import SPLITS, Split, by_split, split_of
+from shardwise.data.text.corpus import Corpus, join_rows
 from shardwise.errors import ShardwiseError
 from shardwise.utils.cache import cache_folder, cached
 from shardwise.utils.fingerprint import file_contents, fingerprint, remembered, stamp
 
 logger = logging.getLogger(__name__)
 
+
 VERSION = 2  # part of the cache's name: raise it with any change to the tokens or their numbers
 MAX_BYTES = 1 << 30  # every rank holds all the tokens, at about 20 bytes each
+SUFFIXES = ("txt", "text", "tokens", "raw", "parquet")
+REPOSITORY = "Salesforce/wikitext"
+SUBSET = "wikitext-2-v1"
+URL = f"https://huggingface.co/datasets/{REPOSITORY}/tree/main/{SUBSET}"
+ADVICE = (
+    f"Fetch the three Parquet files at {URL} into one folder, and give that as --data.path. To run offline on "
+    "generated text, give --data.generated_tokens 200000 or --config recipes/configs/lstm/tiny.yaml."
+)
 
 
 def read_folder(folder: Path, max_words: int | None) -> Corpus:
@@ -33,10 +41,8 @@ def read_folder(folder: Path, max_words: int | None) -> Corpus:
         path.write_bytes(save({**arrays, "words": np.frombuffer(" ".join(corpus.words).encode(), np.uint8)}))
 
     path = cached(f"text/v{VERSION}-{_contents_fingerprint(folder, files)}-{max_words or 'all'}.safetensors", build)
-    try:
+    with reading_cache(path):
         arrays = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise ShardwiseError(f"{path} cannot be read ({error}): delete it, and it is built again.") from error
     return Corpus(arrays["words"].tobytes().decode().split(" "), {split: arrays[split] for split in SPLITS})
 
 
@@ -56,3 +62,50 @@ def _contents_fingerprint(folder: Path, files: dict[Split, list[Path]]) -> str:
             raise unreadable(error.filename or folder, error) from error
 
     return remembered(("text", roles, stamp(paths)), measure)
+
+
+def find_files(folder: Path) -> dict[Split, list[Path]]:
+    """One file a split, or all the shards of one Parquet table in their order."""
+    if not folder.exists():
+        raise ShardwiseError(f"data.path {folder} does not exist.")
+    if not folder.is_dir():
+        raise ShardwiseError(
+            f"data.path {folder} is not a folder: give the folder that holds train.txt, valid.txt and test.txt."
+        )
+    paths = [folder / entry.name for entry in children(folder)]
+    found = by_split({path: path.name for path in paths if _may_be_text(path)})
+    if missing := [f"{split.removesuffix('ation')}.txt" for split in SPLITS if split not in found]:
+        names = [path.name + "/" * path.is_dir() for path in paths[:8]] + ["..."] * (len(paths) > 8)
+        raise ShardwiseError(
+            f"data.path {folder} has no {' or '.join(missing)}; it holds {', '.join(names) or 'nothing'}. It needs "
+            "one file for each of train, valid and test, named like train.txt, wiki.train.tokens or train.parquet."
+        )
+    for split in SPLITS:
+        _require_one_text(folder, split, found[split])
+    report_unused(set(paths).difference(*found.values()), "not the train, valid or test text")
+    return {split: found[split] for split in SPLITS}
+
+
+def _may_be_text(path: Path) -> bool:
+    suffix = path.suffix[1:].lower()
+    return not path.is_dir() and (not suffix or suffix in SUFFIXES or split_of(suffix) is not None)
+
+
+def _require_one_text(folder: Path, split: Split, files: list[Path]) -> None:
+    if len({SHARD.sub(r"-of-\1", path.name) if is_parquet(path) else path.name for path in files}) > 1:
+        names = ", ".join(path.name for path in files)
+        raise ShardwiseError(f"data.path {folder} holds several {split} texts ({names}): keep one, or join them.")
+    require_all_shards(files, split, f"data.path {folder}")
+
+
+def download() -> Path:
+    """Return a cached folder with WikiText-2's three text files, downloading them the first time."""
+
+    def fetch(folder: Path) -> None:
+        import datasets
+
+        tables = datasets.load_dataset(REPOSITORY, SUBSET)
+        for split in SPLITS:
+            (folder / f"{split}.txt").write_text(join_rows(tables[split][:]["text"]), encoding="utf-8")
+
+    return cached_download(f"text/{SUBSET}", fetch, "WikiText-2", f"({REPOSITORY}, {SUBSET})", ADVICE)

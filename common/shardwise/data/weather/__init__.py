@@ -2,6 +2,6 @@
 
 from shardwise.data.weather.load import WeatherData, load_weather
 from shardwise.data.weather.task import WeatherTask
-from shardwise.options.weather import WeatherConfig
+from shardwise.options.data import WeatherConfig
 
 __all__ = ["WeatherConfig", "WeatherData", "WeatherTask", "load_weather"]
