@@ -15,17 +15,16 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import ShardwiseError
+from shardwise.kernels import chunks, linear
 from shardwise.models.graphcast import (
     GraphCastConfig,
     build_graphs,
     cached_graphs,
-    chunks,
     convert_deepmind_weights,
     deepmind_names,
     graphcast_layers,
-    operations,
 )
-from shardwise.models.graphcast.icosahedron import multi_mesh
+from shardwise.models.graphcast.graphs import multi_mesh
 from shardwise.models.layers import LayerStack, balance
 
 STOCK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "stock_graphcast.py"))
@@ -36,7 +35,7 @@ INPUTS, OUTPUTS = 5, 4
 
 @pytest.fixture(autouse=True)
 def products_as_at_full_size(monkeypatch):
-    monkeypatch.setattr(operations, "SMALLEST_FAST_PRODUCT", 2000)
+    monkeypatch.setattr(linear, "SMALLEST_FAST_PRODUCT", 2000)
 
 
 def small_plans(config=SMALL):

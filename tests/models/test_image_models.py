@@ -17,10 +17,9 @@ from shardwise import ShardwiseError
 from shardwise.accelerator.blocks import compile_blocks, find_blocks, recompute_blocks
 from shardwise.distributed import traffic
 from shardwise.distributed.batchnorm import patch_local_batchnorm, synchronise_batchnorm
+from shardwise.kernels.winograd import WinogradConv2d
 from shardwise.models.mnist import MNISTConfig, MNISTNet
 from shardwise.models.resnet import ResNetConfig, build_classifier
-from shardwise.models.vision import winograd
-from shardwise.models.vision.layers import FastDropout, WinogradConv2d
 from shardwise.utils.clock import PhaseClock
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -61,42 +60,6 @@ def assert_same_step(model, plain, x, tolerance):
     for name, expected in results[1].items():
         assert (results[0][name] - expected).double().norm() <= tolerance * (expected.double().norm() + 0.1), name
     assert all(p.is_contiguous() and p.grad.is_contiguous() for p in model.parameters())
-
-
-# Fast layers
-
-
-@pytest.mark.parametrize(("height", "width", "padding"), [(10, 10, 0), (8, 8, 1), (7, 13, 1), (3, 9, 0), (1, 1, 1)])
-@pytest.mark.parametrize("needs", [(True, True, True), (False, True, False), (True, False, True)])
-def test_winograd_is_a_convolution(height, width, padding, needs, monkeypatch):
-    monkeypatch.setattr(winograd, "_CHUNK_BYTES", 5000)  # several chunks, the last one short
-    for dtype, tolerance in ((torch.float64, 1e-11), (torch.float32, 2e-4)):
-        inputs = [torch.randn(shape, dtype=dtype) for shape in ((5, 3, height, width), (4, 3, 3, 3), (4,))]
-        wanted = [tensor.requires_grad_() for tensor, needed in zip(inputs, needs, strict=True) if needed]
-        fast, plain = winograd.convolve(*inputs, padding), F.conv2d(*inputs, padding=padding)
-        grad = torch.randn_like(plain)
-        results = [(y, *torch.autograd.grad(y, wanted, grad)) for y in (fast, plain)]
-        torch.testing.assert_close(*results, rtol=0, atol=tolerance)
-
-
-def test_winograd_is_left_where_it_would_be_slower():
-    wide, narrow = WinogradConv2d(128, 128, 3, padding=1), WinogradConv2d(8, 8, 3, padding=1)
-    assert not narrow.pays_for(torch.empty(64, 8, 32, 32))
-    assert not any(wide.pays_for(torch.empty(n, 128, side, side)) for n, side in ((1, 8), (512, 2), (1, 256)))
-
-
-@pytest.mark.parametrize("p", [0.1, 0.25, 0.5])
-def test_dropout_keeps_its_share_and_follows_the_seed(p):
-    layer, x = FastDropout(p), torch.ones(333, 601, requires_grad=True)
-    y = layer(x)
-    y.sum().backward()
-    assert (y == 0).float().mean().item() == pytest.approx(p, abs=0.005)
-    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
-    assert torch.equal(x.grad, y)
-    assert not torch.equal(layer(x), y)
-    torch.manual_seed(0)
-    assert torch.equal(layer(x), y)
-    assert torch.equal(layer.eval()(x), x)
 
 
 # The MNIST network

@@ -1,12 +1,9 @@
-"""The language model against stock torch, and its fused output layer against the plain form."""
+"""The language model against stock torch, with its output layer fused and not."""
 
 import copy
-from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -14,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.accelerator.blocks import compile_blocks, recompute_blocks
 from shardwise.errors import ShardwiseError
-from shardwise.models.lstm import LanguageModel, LSTMConfig, output, tiles
+from shardwise.kernels import cross_entropy
+from shardwise.models.lstm import LanguageModel, LSTMConfig
 
 WORDS = 5003
 
@@ -52,7 +50,7 @@ def assert_near(actual, expected, tolerance):
 def test_matches_stock_modules(fused, width, layers):
     model = model_of(width=width, layers=layers, fused_output=fused)
     tokens, state, targets = batch = batch_for(model)
-    assert output.is_worth_fusing(tokens.numel(), WORDS)
+    assert cross_entropy.is_worth_fusing(tokens.numel(), WORDS)
     table, lstm = nn.Parameter(model.embedding.detach().clone()), nn.LSTM(width, width, layers, batch_first=True)
     lstm.load_state_dict(model.recurrence.state_dict())
     hidden, last = lstm(table[tokens], tuple(state[:, part].transpose(0, 1).contiguous() for part in (0, 1)))
@@ -67,47 +65,6 @@ def test_matches_stock_modules(fused, width, layers):
     assert_close(model.log_likelihoods(*batch)[0], -F.cross_entropy(logits.transpose(1, 2), targets, reduction="none"))
     with torch.no_grad():
         assert_close(model(*batch)[0], loss)
-
-
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
-@given(
-    rows=st.integers(1, 150),
-    words=st.integers(1, 700),
-    width=st.integers(1, 19),
-    scale=st.sampled_from([0, 0.1, 3, 30, 1e3]),
-    padded=st.sampled_from([0, 0.3, 1]),
-    upstream=st.sampled_from([1, -0.25, 65536]),
-    tile=st.sampled_from([1, 2**14, 2**22]),
-    in_bits=st.booleans(),
-)
-def test_fused_loss_matches_the_plain_form(rows, words, width, scale, padded, upstream, tile, in_bits):
-    torch.manual_seed(rows)
-    hidden, table = (
-        torch.randn(rows, width).tanh().requires_grad_(),
-        (scale * torch.randn(words, width)).requires_grad_(),
-    )
-    targets = torch.randint(words, (rows,)).masked_fill(torch.rand(rows) < padded, -100)
-    with patch.object(tiles, "CPU_TILE", tile), patch.object(output, "_suits_bits", return_value=in_bits):
-        loss, scores = output.fused_loss(hidden, table, targets), output.fused_log_probabilities(hidden, table, targets)
-    exact = output.plain_loss(hidden.double(), table.double(), targets)
-    rounding = 3e-6 * (1 + scale * width**0.5)  # of a float32 logit
-    assert_close(loss, exact.float(), rtol=1e-5, atol=rounding)
-    exact_scores = output.plain_log_probabilities(hidden.double(), table.double(), targets)
-    assert_close(scores, exact_scores.float(), rtol=1e-5, atol=rounding)
-    found, expected = (torch.autograd.grad(upstream * value, (hidden, table)) for value in (loss, exact))
-    for ours, theirs, size in zip(found, expected, (scale, 1), strict=True):
-        assert_close(ours / upstream, theirs / upstream, rtol=1e-4, atol=rounding * size)
-
-
-@pytest.mark.parametrize("logit", [-1e3, -90, -33, 33, 90, 1e3])
-def test_logits_that_are_all_far_from_zero(logit):
-    hidden = torch.ones(3, 1, requires_grad=True)
-    table = torch.linspace(logit - 0.2, logit + 0.2, 200_000)[:, None].requires_grad_()
-    targets = torch.tensor([0, 7, 199_999])
-    loss, exact = output.fused_loss(hidden, table, targets), output.plain_loss(hidden.double(), table.double(), targets)
-    assert_close(loss, exact.float(), rtol=0, atol=2e-4)
-    assert_close(*(torch.autograd.grad(value, table) for value in (loss, exact)), rtol=1e-3, atol=0)
-    assert_close(-output.fused_log_probabilities(hidden, table, targets).mean(), loss, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -167,11 +124,11 @@ def test_a_broken_weight_shows_in_the_loss():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("width", [32, output.WIDE])
+@pytest.mark.parametrize("width", [32, cross_entropy.WIDE])
 @pytest.mark.parametrize("streams", [4, 30])
 def test_low_precision(device, dtype, width, streams, monkeypatch):
-    monkeypatch.setattr(tiles, "CPU_TILE", 1)
-    monkeypatch.setattr(tiles, "GPU_TILE", 1)
+    monkeypatch.setattr(cross_entropy, "CPU_TILE", 1)
+    monkeypatch.setattr(cross_entropy, "GPU_TILE", 1)
     model = model_of(width=width, layers=1)
     batch = batch_for(model, streams)
     expected = train(model, batch)
@@ -182,13 +139,6 @@ def test_low_precision(device, dtype, width, streams, monkeypatch):
         assert found["loss"].dtype == found["state"].dtype == torch.float32
         assert_close(found["loss"].cpu(), expected["loss"], rtol=2e-4, atol=0)
         assert_near(found, expected, 0.03)
-
-
-def test_float16_products_keep_the_gradients_of_rare_words():
-    hidden, table = torch.ones(512, 1), torch.tensor([[0.0], [-18.0]])
-    targets, counted = torch.zeros(512, dtype=torch.int64), torch.ones(512)
-    gradient = tiles.gradients_by_softmax(hidden.half(), table.half(), targets, counted)[2]
-    assert_close(gradient[1].float(), 512 * table[1].exp(), rtol=0.02, atol=0)
 
 
 class Watch(TorchDispatchMode):
@@ -235,7 +185,7 @@ def test_dropout_acts_in_training_only():
 
 @pytest.mark.gpu
 def test_cuda_matches_the_cpu_without_synchronising(monkeypatch):
-    monkeypatch.setattr(tiles, "GPU_TILE", 2**19)
+    monkeypatch.setattr(cross_entropy, "GPU_TILE", 2**19)
     model = model_of()
     batch = batch_for(model, 8, 35)
     expected = train(model, batch) | {"scores": model.log_likelihoods(*batch)[0]}

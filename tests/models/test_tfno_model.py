@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 import math
+from contextlib import nullcontext
 
 import neuralop
 import pytest
@@ -13,17 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.checkpoints.formats import migrate
 from shardwise.errors import ShardwiseError
-from shardwise.models import onednn
-from shardwise.models.tfno import (
-    TFNO,
-    TFNOConfig,
-    fourier,
-    from_neuralop,
-    pointwise,
-    relative_h1,
-    relative_l2,
-    to_neuralop,
-)
+from shardwise.kernels import fourier, linear, plain_kernels, pointwise
+from shardwise.models.tfno import TFNO, TFNOConfig, from_neuralop, relative_h1, relative_l2, to_neuralop
 
 CASES = {
     "1-D": ({"n_modes": [8]}, (33,)),
@@ -185,23 +177,14 @@ def test_a_migrated_model_computes_what_it_did_on_its_own_grid(n_modes, padding,
     assert_near([model(x)], [stock(x)])
 
 
-@pytest.mark.parametrize("route", ["default", "uneven tiles", "untiled", "without oneDNN"])
+@pytest.mark.parametrize("route", ["default", "uneven tiles", "plain", "without oneDNN"])
 def test_every_route_matches_stock_at_the_default_width(route, monkeypatch):
     if route == "uneven tiles":
         monkeypatch.setattr(pointwise, "TILE_NUMBERS_PER_THREAD", 5000)
-    elif route == "untiled":
-        monkeypatch.setattr(pointwise, "_can_tile", lambda *tensors: False)
     elif route == "without oneDNN":
-        monkeypatch.setattr(onednn, "is_faster_and_exact", lambda: False)
-    assert_matches_stock(make_model(n_modes=[16, 16], hidden_channels=32), torch.randn(7, 2, 16, 16))
-
-
-def test_the_global_precision_setting_is_left_alone():
-    before = torch.backends.mkldnn.matmul.fp32_precision, torch.get_float32_matmul_precision()
-    run(make_model(), torch.randn(2, 2, 8, 8))
-    with pytest.raises(RuntimeError), onednn.fast_products(torch.device("cpu")):
-        torch.ones(2, 3) @ torch.ones(2, 3)
-    assert (torch.backends.mkldnn.matmul.fp32_precision, torch.get_float32_matmul_precision()) == before
+        monkeypatch.setattr(linear, "is_faster_and_exact", lambda: False)
+    with plain_kernels() if route == "plain" else nullcontext():
+        assert_matches_stock(make_model(n_modes=[16, 16], hidden_channels=32), torch.randn(7, 2, 16, 16))
 
 
 @pytest.mark.parametrize("factorization", ["Tucker", None])

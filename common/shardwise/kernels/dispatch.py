@@ -1,8 +1,10 @@
 """Chooses between a kernel's form that is tuned for CPUs and its plain form, which is what a GPU runs."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,3 +40,17 @@ def use_tuned_float32(*tensors: Tensor) -> bool:
         and all(tensor.dtype == torch.float32 for tensor in tensors)
         and not torch.is_autocast_enabled("cpu")
     )
+
+
+def constant(build: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Return `build(*arguments)`, cached. Under torch.compile it becomes part of the graph instead.
+
+    A buffer would not do, since DeepSpeed casts buffers to low precision.
+    """
+    return build(*arguments) if torch.compiler.is_compiling() else _cached(build, *arguments)
+
+
+@functools.lru_cache(maxsize=128)
+def _cached(build: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    with torch.inference_mode(False):  # training could not use a tensor that was made in inference mode
+        return build(*arguments)

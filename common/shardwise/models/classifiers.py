@@ -1,4 +1,4 @@
-"""The image model that a run's description stands for."""
+"""Rebuilds an image model from the description that is stored with its weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from torch import nn
 
 
 def rebuild_classifier(about: Mapping[str, Any]) -> nn.Module:
-    """Without weights. `about` is what `load_model` returns beside them."""
+    """Build the model without its weights. `about` is what `load_model` returns beside them."""
     settings, classes = about["config"]["model"], len(about["classes"])
     if about["classifier"] == "mnist":
         from shardwise.models.mnist import MNISTConfig, MNISTNet

@@ -46,7 +46,7 @@ class LayerStack(nn.Module):
 
 
 def balance(costs: Sequence[float], stages: int) -> list[range]:
-    """Consecutive, non-empty groups of layers whose largest total cost is as small as it can be."""
+    """Split the layers into consecutive, non-empty groups whose largest total cost is as small as it can be."""
     if not 1 <= stages <= len(costs):
         raise ShardwiseError(f"{len(costs)} layers can't form {stages} stages: use from 1 to {len(costs)}.")
     before = [0.0, *accumulate(costs)]

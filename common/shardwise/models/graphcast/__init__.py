@@ -3,7 +3,7 @@
 from shardwise.models.graphcast.convert import convert_deepmind_weights, deepmind_names
 from shardwise.models.graphcast.graphs import Edges, Graphs, build_graphs, cached_graphs
 from shardwise.models.graphcast.plan import graphcast_layers
-from shardwise.options.graphcast import GraphCastConfig
+from shardwise.options.models import GraphCastConfig
 
 __all__ = [
     "Edges",

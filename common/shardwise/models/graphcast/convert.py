@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, NODE_FEATURES
-from shardwise.options.graphcast import GraphCastConfig
+from shardwise.options.models import GraphCastConfig
 
 _UNUSED = "params:mesh2grid_gnn/~_networks_builder/processor_nodes_0_mesh_nodes_"
 _GRID_INPUTS = "params:grid2mesh_gnn/~_networks_builder/encoder_nodes_grid_nodes_mlp/~/linear_0:w"
@@ -25,7 +25,7 @@ class _Entry:
 
 
 def convert_deepmind_weights(params: Mapping[str, np.ndarray], config: GraphCastConfig) -> dict[str, Tensor]:
-    """A state_dict from a checkpoint's entries whose keys start with "params:". Its other entries are ignored.
+    """Return a state_dict from a checkpoint's entries whose keys start with "params:". The others are ignored.
 
     Left out is what can't affect a forecast: mesh2grid's update of mesh nodes, and the weights of their zero inputs.
     """

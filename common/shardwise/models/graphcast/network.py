@@ -1,24 +1,90 @@
-"""GraphCast's layers, in the order that they run. Latents are (nodes or edges, batch, width)."""
+"""GraphCast's encoder, processor and decoder, as layers in the order that they run.
+
+Latents are (nodes or edges, batch, width).
+"""
 
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.graphcast.chunks import chunk_count, in_chunks, recomputed
+from shardwise.kernels.chunks import chunk_count, in_chunks, recomputed
+from shardwise.kernels.linear import linear
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, NODE_FEATURES, Graphs
-from shardwise.models.graphcast.mlps import MLPOwner
-from shardwise.models.graphcast.operations import sum_by_receiver
-from shardwise.options.graphcast import GraphCastConfig
+from shardwise.options.models import GraphCastConfig
 
 _MOST_CHUNKS = 256
 
 
+class MLPOwner(nn.Module):
+    """A layer that holds the parameters of its MLPs itself, since under ZeRO-3 it could not read those of a child.
+
+    The parameters of an MLP are <mlp>_linear<k>_weight, <mlp>_linear<k>_bias, <mlp>_norm_weight, <mlp>_norm_bias.
+
+    Where GraphCast concatenates inputs, each has its own part of the first weight, <mlp>_linear0_<input>_weight.
+    So a node is multiplied once rather than for each of its edges, and what is static once rather than for each sample.
+    """
+
+    def __init__(self, config: GraphCastConfig) -> None:
+        super().__init__()
+        self.width, self.hidden_layers = config.latent_size, config.hidden_layers
+
+    def add_mlp(self, mlp: str, inputs: dict[str, int], outputs: int | None = None) -> None:
+        """Add an MLP that ends in a normalised latent or, given their number, in plain outputs."""
+        for name, size in inputs.items():
+            self._add_weight(f"{mlp}_linear0_{name}_weight", self.width, size, fan_in=sum(inputs.values()))
+        self.register_parameter(f"{mlp}_linear0_bias", nn.Parameter(torch.zeros(self.width)))
+        for index in range(1, self.hidden_layers + 1):
+            size = outputs if outputs and index == self.hidden_layers else self.width
+            self._add_weight(f"{mlp}_linear{index}_weight", size, self.width, fan_in=self.width)
+            self.register_parameter(f"{mlp}_linear{index}_bias", nn.Parameter(torch.zeros(size)))
+        if outputs is None:
+            self.register_parameter(f"{mlp}_norm_weight", nn.Parameter(torch.ones(self.width)))
+            self.register_parameter(f"{mlp}_norm_bias", nn.Parameter(torch.zeros(self.width)))
+
+    def _add_weight(self, name: str, outputs: int, inputs: int, fan_in: int) -> None:
+        weight = nn.init.trunc_normal_(torch.empty(outputs, inputs)) * fan_in**-0.5  # as Haiku initialises
+        self.register_parameter(name, nn.Parameter(weight))
+
+    def add_constants(self, **arrays: np.ndarray) -> None:
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
+
+    def project(self, mlp: str, name: str, rows: Tensor, with_bias: bool = False) -> Tensor:
+        """Return one input's term in the MLP's first linear layer."""
+        weight = getattr(self, f"{mlp}_linear0_{name}_weight")
+        return linear(rows, weight, getattr(self, f"{mlp}_linear0_bias") if with_bias else None)
+
+    def finish(self, mlp: str, hidden: Tensor) -> Tensor:
+        """Return the MLP's output, from the sum of those terms."""
+        for index in range(1, self.hidden_layers + 1):
+            prefix = f"{mlp}_linear{index}"
+            hidden = linear(F.silu(hidden), getattr(self, f"{prefix}_weight"), getattr(self, f"{prefix}_bias"))
+        if not hasattr(self, f"{mlp}_norm_weight"):
+            return hidden
+        weight, bias = getattr(self, f"{mlp}_norm_weight"), getattr(self, f"{mlp}_norm_bias")
+        # In low precision, the CPU kernel's sums for these two gradients stall after a few hundred rows.
+        return F.layer_norm(hidden.float(), weight.shape, weight.float(), bias.float()).to(hidden.dtype)
+
+    def embed(self, mlp: str, features: Tensor) -> Tensor:
+        """Return the latents of static (rows, features), with a batch of one."""
+        return self.finish(mlp, self.project_features(mlp, features))
+
+    def project_features(self, mlp: str, features: Tensor) -> Tensor:
+        return self.project(mlp, "features", features[:, None], with_bias=True)
+
+    def updated(self, nodes: Tensor, received: Tensor) -> Tensor:
+        """Return the nodes after the MLP named "update" has seen the sums of their messages."""
+        hidden = self.project("update", "messages", received) + self.project("update", "node", nodes, with_bias=True)
+        return nodes + self.finish("update", hidden)
+
+
 class GridEmbedding(MLPOwner):
-    """(batch, grid nodes, channels) -> grid"""
+    """Embeds the inputs: (batch, grid nodes, channels) -> grid."""
 
     node_features: Tensor
 
@@ -44,7 +110,7 @@ class GridEmbedding(MLPOwner):
 
 
 class GridToMesh(MLPOwner):
-    """grid -> grid, mesh"""
+    """The encoder's messages from the grid to the mesh: grid -> grid, mesh."""
 
     node_features: Tensor
     edge_features: Tensor
@@ -71,7 +137,7 @@ class GridToMesh(MLPOwner):
         self._node_cuts, self._edge_cuts = nodes.tolist(), np.searchsorted(senders, nodes).tolist()
 
     def forward(self, grid: Tensor) -> tuple[Tensor, Tensor]:
-        mesh = self.embed("embed_nodes", self.node_features)
+        mesh = self.embed("embed_nodes", self.node_features)  # (mesh nodes, 1, width)
         receiving = self.project("message", "receiver", mesh, with_bias=True)
         chunks = min(chunk_count(len(self.senders), *grid.shape[1:]), _MOST_CHUNKS)
         if chunks <= 1:
@@ -86,17 +152,17 @@ class GridToMesh(MLPOwner):
         return grid, self.updated(mesh, received.to(grid.dtype))
 
     def _received(self, start: int, stop: int, grid: Tensor, receiving: Tensor) -> Tensor:
-        """What the mesh receives from the grid nodes between two cuts."""
+        """Return what the mesh receives from the grid nodes between two cuts."""
         run = slice(self._edge_cuts[start], self._edge_cuts[stop])
         senders, receivers = self.senders[run] - self._node_cuts[start], self.receivers[run]
         edges = self.embed("embed_edges", self.edge_features[run])
         static = receiving.index_select(0, receivers).add_(self.project("message", "edge", edges))
         hidden = self.project("message", "sender", grid).index_select(0, senders).add_(static)
-        return sum_by_receiver(self.finish("message", hidden), receivers, len(receiving))
+        return _sum_by_receiver(self.finish("message", hidden), receivers, len(receiving))
 
 
 class GridUpdate(MLPOwner):
-    """grid, mesh -> grid, mesh"""
+    """The encoder's update of the grid nodes: grid, mesh -> grid, mesh."""
 
     def __init__(self, config: GraphCastConfig) -> None:
         super().__init__(config)
@@ -110,7 +176,10 @@ class GridUpdate(MLPOwner):
 
 
 class ProcessorStep(MLPOwner):
-    """grid, mesh, edges -> grid, mesh, edges. The first step embeds the edges itself, and the last drops them."""
+    """One round of messages on the multi-mesh: grid, mesh, edges -> grid, mesh, edges.
+
+    The first step embeds the edges itself, and the last drops them.
+    """
 
     edge_features: Tensor
     senders: Tensor
@@ -129,16 +198,17 @@ class ProcessorStep(MLPOwner):
     def forward(self, grid: Tensor, mesh: Tensor, edges: Tensor | None = None) -> tuple[Tensor, ...]:
         if edges is None:
             edges = self.embed("embed_edges", self.edge_features)
+        # message = MLP(edge, sender, receiver); node += MLP(node, sum of its messages); edge += message
         hidden = self.project("message", "sender", mesh).index_select(0, self.senders)
         hidden += self.project("message", "receiver", mesh, with_bias=True).index_select(0, self.receivers)
         hidden += self.project("message", "edge", edges)
-        messages = self.finish("message", hidden)
-        mesh = self.updated(mesh, sum_by_receiver(messages, self.receivers, len(mesh)).to(mesh.dtype))
+        messages = self.finish("message", hidden)  # (edges, batch, width)
+        mesh = self.updated(mesh, _sum_by_receiver(messages, self.receivers, len(mesh)).to(mesh.dtype))
         return (grid, mesh) if self.is_last else (grid, mesh, edges + messages)
 
 
 class MeshToGrid(MLPOwner):
-    """grid, mesh -> grid, the sum of each grid node's three messages"""
+    """The decoder's messages from the mesh: grid, mesh -> grid, the sum of each grid node's three messages."""
 
     edge_features: Tensor
     senders: Tensor
@@ -169,7 +239,7 @@ class MeshToGrid(MLPOwner):
 
 
 class GridOutput(MLPOwner):
-    """grid, the sums of its messages -> (batch, grid nodes, channels)"""
+    """The decoder's update and output: grid, the sums of its messages -> (batch, grid nodes, channels)."""
 
     def __init__(self, config: GraphCastConfig, channels: int) -> None:
         super().__init__(config)
@@ -182,3 +252,9 @@ class GridOutput(MLPOwner):
 
     def _decode(self, grid: Tensor, received: Tensor) -> Tensor:
         return self.finish("decode", self.project("decode", "node", self.updated(grid, received), with_bias=True))
+
+
+def _sum_by_receiver(messages: Tensor, receivers: Tensor, nodes: int) -> Tensor:
+    """Sum in at least float32: near a pole, a mesh node receives thousands of messages."""
+    messages = messages.to(torch.promote_types(messages.dtype, torch.float32))
+    return messages.new_zeros(nodes, *messages.shape[1:]).index_add_(0, receivers, messages)

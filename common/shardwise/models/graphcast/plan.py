@@ -8,7 +8,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.models.graphcast import network
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, Graphs, cached_graphs
 from shardwise.models.layers import LayerPlan
-from shardwise.options.graphcast import GraphCastConfig
+from shardwise.options.models import GraphCastConfig
 
 # The element-wise passes of an MLP take as long as this many more inputs to one of its linear layers.
 _PASSES = 100
@@ -23,7 +23,7 @@ def graphcast_layers(
     graphs: Graphs | None = None,
     micro_batch_size: int = 1,
 ) -> list[LayerPlan]:
-    """The gnn_msg_steps + 5 layers that map (batch, nodes, in_channels) to (batch, nodes, out_channels).
+    """Return the gnn_msg_steps + 5 layers that map (batch, nodes, in_channels) to (batch, nodes, out_channels).
 
     Nodes run latitude-major over `lat` and `lon`, in degrees. The model adds the node features itself.
     The layers take any batch. `micro_batch_size` affects only their costs, as its samples share the static edges.
@@ -35,7 +35,7 @@ def graphcast_layers(
     width = config.latent_size
 
     def mlp(inputs: int) -> float:
-        """The cost of one row."""
+        """Return the cost of one row."""
         return inputs + config.hidden_layers * width + _PASSES
 
     message, update = mlp(width), mlp(2 * width)

@@ -12,17 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.tfno.fourier import kept_modes
-from shardwise.models.tfno.model import TFNO, FourierLayer
-from shardwise.models.tfno.spectral import SpectralConv, TuckerSpectralConv, shifts, windows
-from shardwise.options.tfno import TFNOConfig
+from shardwise.kernels.fourier import kept_modes
+from shardwise.models.tfno.model import TFNO, FourierLayer, SpectralConv, TuckerSpectralConv, shifts, windows
+from shardwise.options.models import TFNOConfig
 
 if TYPE_CHECKING:
     import neuralop.models
 
 
 def to_neuralop(model: TFNO) -> neuralop.models.TFNO:
-    """A stock model with a float32 copy of the weights of `model`, which must not be sharded.
+    """Return a stock model with a float32 copy of the weights of `model`, which must not be sharded.
 
     It raises an error on a grid where neuraloperator would compute another function than `model` does.
     """
@@ -43,7 +42,7 @@ def to_neuralop(model: TFNO) -> neuralop.models.TFNO:
 
 
 def from_neuralop(stock: neuralop.models.FNO) -> TFNO:
-    """A model with a copy of the weights of a stock FNO or TFNO."""
+    """Return a model with a copy of the weights of a stock FNO or TFNO."""
     _refuse_unsupported(stock)
     config = TFNOConfig(
         n_modes=list(stock.n_modes),
@@ -121,7 +120,7 @@ def _refuse_unsupported(stock: neuralop.models.FNO) -> None:
 
 
 def _matching_views(model: TFNO, stock: neuralop.models.FNO) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pairs of equally shaped views that cover all parameters of both models, so copying works either way."""
+    """Yield pairs of equally shaped views that cover all parameters of both models, so copying works either way."""
     blocks = stock.fno_blocks
     yield from _mlp_views(model.lifting, stock.lifting)
     yield from _mlp_views(model.projection, stock.projection)

@@ -13,12 +13,12 @@ from shardwise.errors import ShardwiseError
 
 
 def relative_l2(prediction: Tensor, target: Tensor) -> Tensor:
-    """The L2 norm of the error over that of the target."""
+    """Return the L2 norm of the error over that of the target."""
     return _relative(_l2_norm, prediction, target)
 
 
 def relative_h1(prediction: Tensor, target: Tensor) -> Tensor:
-    """The same in the H1 norm, which adds the periodic central differences on the unit cube."""
+    """Return the relative error in the H1 norm, which adds the periodic central differences on the unit cube."""
     return _relative(_h1_norm, prediction, target)
 
 
@@ -44,7 +44,7 @@ def _h1_norm(field: Tensor) -> Tensor:
 
 
 def _comparable(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in float32 at least, since sums of squared derivatives overflow float16."""
+    """Return both in float32 at least, since sums of squared derivatives overflow float16."""
     if prediction.shape != target.shape or not 3 <= target.ndim <= 5:
         raise ShardwiseError(
             "The prediction and the target must both be (batch, channels, a grid of 1 to 3 axes), "

@@ -4,15 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shardwise.options.lstm import LSTMConfig
-
 
 class Recurrence(nn.LSTM):
     """Maps [streams, window, width] and a state of [streams, 2, layers, width] to the same; the state is detached."""
 
-    def __init__(self, config: LSTMConfig) -> None:
-        dropout = config.dropout if config.layers > 1 else 0.0
-        super().__init__(config.width, config.width, config.layers, batch_first=True, dropout=dropout)
+    def __init__(self, width: int, layers: int, dropout: float) -> None:
+        super().__init__(width, width, layers, batch_first=True, dropout=dropout if layers > 1 else 0.0)
 
     # Compiling would unroll the window, in place of one call to oneDNN or cuDNN.
     @torch.compiler.disable

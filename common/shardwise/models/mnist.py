@@ -1,12 +1,17 @@
-"""The network."""
+"""A small convolutional network for 28x28 grey images."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.vision.layers import FastDropout, FastLinear, GreyConv2d, WinogradConv2d, flatten
-from shardwise.options.mnist import MNISTConfig
+from shardwise.kernels.dropout import FastDropout
+from shardwise.kernels.image_layers import GreyConv2d, flatten
+from shardwise.kernels.linear import FastLinear
+from shardwise.kernels.winograd import WinogradConv2d
+from shardwise.options.models import MNISTConfig
+
+__all__ = ["MNISTConfig", "MNISTNet"]
 
 _IMAGE = (1, 28, 28)
 _POOLED_PIXELS = 12 * 12
@@ -31,9 +36,9 @@ class MNISTNet(nn.Module):
 
     @torch.no_grad()
     def _initialise(self) -> None:
-        """From torch's own weights, the first steps switch off a quarter of the hidden units for good.
+        """Start with sparse features. From torch's own weights, a quarter of the hidden units die in the first steps.
 
-        Sparse features prevent that. Convolutions start small: BatchNorm undoes their scale, so they turn faster.
+        Convolutions start small: BatchNorm undoes their scale, so they turn faster.
         """
         for convolution, norm, scale in ((self.conv1, self.bn1, 0.25), (self.conv2, self.bn2, 0.1)):
             for parameter in convolution.parameters():
@@ -49,7 +54,8 @@ class MNISTNet(nn.Module):
             raise ShardwiseError(f"The MNIST network takes batches of 1x28x28 images, but got {tuple(images.shape)}.")
         # With one channel both layouts are the same memory, and the strides alone decide that of all that follows.
         x = images.reshape(-1, 28, 28, 1).permute(0, 3, 1, 2)
-        x = self.bn1(self.conv1(x)).relu_()
-        x = flatten(F.max_pool2d(self.bn2(self.conv2(x)), 2)).relu()  # the same as ReLU first, on a quarter as much
-        x = self.fc1(self.dropout1(x)).relu()
-        return self.fc2(self.dropout2(x))
+        x = self.bn1(self.conv1(x)).relu_()  # (batch, first, 26, 26)
+        x = F.max_pool2d(self.bn2(self.conv2(x)), 2)  # (batch, second, 12, 12)
+        x = flatten(x).relu()  # the same as ReLU before the pool, on a quarter as much
+        x = self.fc1(self.dropout1(x)).relu()  # (batch, hidden)
+        return self.fc2(self.dropout2(x))  # (batch, classes)

@@ -1,4 +1,4 @@
-"""Bounds the activations of the layers that work on the grid, by recomputing them a run of grid nodes at a time."""
+"""Bounds a graph network's activations, by recomputing them a run of rows at a time."""
 
 import math
 from collections.abc import Callable
@@ -12,15 +12,17 @@ CHUNK_NUMBERS = 1 << 25
 
 
 def chunk_count(rows: int, batch: int, width: int) -> int:
+    """Return the number of chunks that a (rows, batch, width) tensor needs."""
     return math.ceil(rows * batch * width / CHUNK_NUMBERS)
 
 
 def recomputed(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Return `function(*tensors)`, whose activations are recomputed in the backward pass."""
     return checkpoint(function, *tensors, use_reentrant=False, preserve_rng_state=False)
 
 
 def in_chunks(function: Callable[..., Tensor], chunks: int, *tensors: Tensor) -> Tensor:
-    """`function(*tensors)`, where each row of the result depends on the same row of the tensors."""
+    """Return `function(*tensors)`, where each row of the result depends on the same row of the tensors."""
     if chunks <= 1:
         return function(*tensors)
     pieces = zip(*(tensor.chunk(chunks) for tensor in tensors), strict=True)

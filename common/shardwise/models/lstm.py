@@ -1,13 +1,15 @@
-"""The network: embeddings, LSTM layers, and the same embeddings again as the decoder."""
+"""A word-level LSTM language model: embeddings, LSTM layers, and the same embeddings again as the decoder."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
-from shardwise.models.lstm import output
-from shardwise.models.lstm.recurrence import Recurrence
-from shardwise.options.lstm import LSTMConfig
+from shardwise.kernels import cross_entropy
+from shardwise.kernels.recurrence import Recurrence
+from shardwise.options.models import LSTMConfig
+
+__all__ = ["LSTMConfig", "LanguageModel"]
 
 
 class LanguageModel(nn.Module):
@@ -28,30 +30,31 @@ class LanguageModel(nn.Module):
         self.state_shape = (2, config.layers, config.width)
         # The root module's own, so that FSDP and ZeRO-3 keep it gathered from the lookup to the loss.
         self.embedding = nn.Parameter(torch.empty(words, config.width).uniform_(-0.1, 0.1))
-        self.recurrence = Recurrence(config)
+        self.recurrence = Recurrence(config.width, config.layers, config.dropout)
 
     def forward(self, tokens: Tensor, state: Tensor | None, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The mean loss over the real targets (0 if none) or, without targets, the logits; and the new state."""
+        """Return the mean loss over the real targets (0 if none) or, without targets, the logits; and the new state."""
         self._check(tokens, state, targets)
         if targets is not None and self._fuses(tokens):
-            embedded, table = output.fused_lookup(tokens, self.embedding)
+            embedded, table = cross_entropy.fused_lookup(tokens, self.embedding)
             hidden, state = self._encode(embedded, state)
-            return output.fused_loss(hidden.flatten(0, 1), table, targets.flatten()), state
-        hidden, state = self._encode(F.embedding(tokens, self.embedding), state)
+            return cross_entropy.fused_loss(hidden.flatten(0, 1), table, targets.flatten()), state
+        hidden, state = self._encode(F.embedding(tokens, self.embedding), state)  # [streams, window, width]
         if targets is None:
-            return F.linear(hidden, self.embedding), state
-        return output.plain_loss(hidden.flatten(0, 1), self.embedding, targets.flatten()), state
+            return F.linear(hidden, self.embedding), state  # [streams, window, words]
+        return cross_entropy.plain_loss(hidden.flatten(0, 1), self.embedding, targets.flatten()), state
 
     @torch.no_grad()
     def log_likelihoods(self, tokens: Tensor, state: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's natural log-probability (0 for padding), and the new state. For a model that is not sharded."""
+        """Return each target's natural log-probability (0 for padding), and the new state. Not for a sharded model."""
         self._check(tokens, state, targets)
         hidden, state = self._encode(F.embedding(tokens, self.embedding), state)
-        score = output.fused_log_probabilities if self._fuses(tokens) else output.plain_log_probabilities
+        fuses = self._fuses(tokens)
+        score = cross_entropy.fused_log_probabilities if fuses else cross_entropy.plain_log_probabilities
         return score(hidden.flatten(0, 1), self.embedding, targets.flatten()).view(targets.shape), state
 
     def _fuses(self, tokens: Tensor) -> bool:
-        return self.config.fused_output and output.is_worth_fusing(tokens.numel(), self.words)
+        return self.config.fused_output and cross_entropy.is_worth_fusing(tokens.numel(), self.words)
 
     def _encode(self, embedded: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         if state is None:
@@ -60,7 +63,7 @@ class LanguageModel(nn.Module):
         return F.dropout(hidden, self.config.dropout, self.training), new_state
 
     def _check(self, tokens: Tensor, state: Tensor | None, targets: Tensor | None) -> None:
-        """torch.lstm does not check shapes, and reads past the end of a state that is too small."""
+        """Refuse wrong shapes. torch.lstm does not, and reads past the end of a state that is too small."""
         if tokens.ndim != 2 or tokens.numel() == 0:
             raise ShardwiseError(f"Tokens must be [streams, window] and not empty, but are {list(tokens.shape)}.")
         if targets is not None and targets.shape != tokens.shape:

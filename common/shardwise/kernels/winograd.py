@@ -9,30 +9,65 @@ from math import ceil
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from shardwise.models.onednn import fast_products
+from shardwise.kernels.dispatch import use_tuned_float32
+from shardwise.kernels.linear import fast_products
 
 # The textbook's points, 0, 1, -1, 2 and -2, leave more rounding error.
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _CHUNK_BYTES = 2 * 2**20
+_MOST_TILES = 1024  # of one image, the smallest piece that is worked on: a larger one leaves the cache
+_HAS_FAST_BAGS = "fbgemm" in torch.backends.quantized.supported_engines
+_HAS_NARROW_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-def count_tiles(height: int, width: int) -> int:
-    """Of an output image."""
+class WinogradConv2d(nn.Conv2d):
+    """`nn.Conv2d`, by Winograd's method where that is faster, for the layers that `suits` accepts."""
+
+    @staticmethod
+    def suits(layer: nn.Conv2d) -> bool:
+        shape = (layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.padding_mode)
+        return shape == ((3, 3), (1, 1), (1, 1), 1, "zeros") and layer.padding in ((0, 0), (1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if use_tuned_float32(x, self.weight) and x.ndim == 4 and self.pays_for(x):
+            return convolve(x, self.weight, self.bias, int(self.padding[0]))
+        return super().forward(x)
+
+    def pays_for(self, x: Tensor) -> bool:
+        """Return whether the transforms cost less than they save, which takes many channels and many full tiles."""
+        height, width = (side + 2 * int(self.padding[0]) - 2 for side in x.shape[2:])
+        tiles = _count_tiles(height, width)
+        channels_per_transform = self.in_channels * self.out_channels / (self.in_channels + self.out_channels)
+        trains = torch.is_grad_enabled() and self.weight.requires_grad  # the weight's gradient gains the most
+        threads = torch.get_num_threads()  # the transforms wait on memory, so the direct kernel gains more from threads
+        fewest_tiles = max(256, self.out_channels / 2)
+        if trains and _HAS_NARROW_VECTORS and channels_per_transform >= 32 * max(2, threads):
+            fewest_tiles /= 4  # narrow vectors slow the direct kernel more than they do the transforms
+        return (
+            _HAS_FAST_BAGS
+            and channels_per_transform >= (10 * max(2, threads) if trains else 32 * threads)
+            and len(x) * tiles >= fewest_tiles
+            and height * width >= 0.75 * 16 * tiles
+            and tiles <= _MOST_TILES
+        )
+
+
+def _count_tiles(height: int, width: int) -> int:
     return ceil(height / 4) * ceil(width / 4)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    """`F.conv2d` with a 3x3 kernel and a stride of 1, on a CPU. The result is channels-last."""
+    """Return `F.conv2d` with a 3x3 kernel and a stride of 1, on a CPU. The result is channels-last."""
     return _Convolve.apply(x, weight, bias, padding, torch.is_grad_enabled() and weight.requires_grad)
 
 
 @cache
 def _transforms(dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """Of a flattened tile (36x36), of a flattened kernel (36x9), and back to a flattened output tile (16x36)."""
+    """Return the matrices that transform a tile (36x36) and a kernel (36x9), and give an output tile (16x36)."""
 
     def evaluation(terms: int) -> Tensor:
         rows = [[point**power for power in range(terms)] for point in _POINTS]
@@ -45,7 +80,7 @@ def _transforms(dtype: torch.dtype) -> tuple[Tensor, ...]:
 
 
 def _transform_kernels(kernels: Tensor) -> Tensor:
-    """From (a, b, 3, 3) to (36, a, b)."""
+    """Map (a, b, 3, 3) to (36, a, b)."""
     return (_transforms(kernels.dtype)[1] @ kernels.reshape(-1, 9).T).view(36, *kernels.shape[:2])
 
 
@@ -109,9 +144,9 @@ def _chunks(batch: Tensor, size: int) -> tuple[Tensor, ...]:
 
 
 def _chunk_size(y: Tensor, kernels: Tensor) -> int:
-    """Few enough images to stay in the cache, yet enough to be worth reading the kernels for."""
+    """Return a number of images few enough to stay in the cache, yet enough to be worth reading the kernels for."""
     budget = max(_CHUNK_BYTES * torch.get_num_threads(), kernels.nbytes)
-    image_bytes = count_tiles(*y.shape[2:]) * 36 * max(kernels.shape[1:]) * kernels.itemsize
+    image_bytes = _count_tiles(*y.shape[2:]) * 36 * max(kernels.shape[1:]) * kernels.itemsize
     return ceil(len(y) / ceil(len(y) * image_bytes / budget))
 
 
@@ -124,7 +159,7 @@ class _Convolve(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, keeps_tiles: bool) -> Tensor:
         y = new_channels_last(x, len(x), len(weight), *(side + 2 * padding - 2 for side in x.shape[2:]))
         kept = []
-        with fast_products(x.device):
+        with fast_products(x):
             kernels = _transform_kernels(weight).mT
             size = _chunk_size(y, kernels)
             for images, results in zip(_chunks(x, size), _chunks(y, size), strict=True):
@@ -149,7 +184,7 @@ class _Convolve(torch.autograd.Function):
         grad_x = new_channels_last(grad, *shape) if ctx.needs_input_grad[0] else None
         grad_bias = grad.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         grad_kernels = grad_weight = None
-        with fast_products(grad.device):
+        with fast_products(grad):
             kernels = _transform_kernels(weight)
             for number, results in enumerate(_chunks(grad, size)):
                 tiles = _output_tiling(results).cut(results)

@@ -11,21 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.models.tfno.constants import constant
-from shardwise.models.tfno.products import along_axes
+from shardwise.kernels.dispatch import constant
+from shardwise.kernels.linear import fast_products
 
 # A DFT matrix costs in proportion to the modes kept, and an FFT does not. They cross at about this n_modes.
 MAX_MATRIX_MODES = 96
 
 
 def kept_modes(grid: Sequence[int], stored_modes: Sequence[int]) -> list[int]:
-    """How many of the stored modes a grid resolves along each axis."""
+    """Return how many of the stored modes a grid resolves along each axis."""
     available = [*grid[:-1], grid[-1] // 2 + 1]
     return [min(count, limit) for count, limit in zip(stored_modes, available, strict=True)]
 
 
+def fix_grid_size(field: Tensor) -> None:
+    """Make torch.compile build one graph for each grid. With symbolic sizes, compiling the transforms takes minutes."""
+    if torch.compiler.is_compiling():
+        for axis in range(field.ndim - 2):
+            torch._dynamo.mark_static(field, axis)
+
+
 def to_spectrum(field: Tensor, modes: Sequence[int]) -> Tensor:
-    """The lowest `modes` Fourier coefficients of a field, divided by the number of grid points."""
+    """Return the lowest `modes` Fourier coefficients of a field, divided by the number of grid points."""
     *grid, batch, channels = field.shape
     if _prefers_fft(modes, batch):
         return _fft(field, modes)
@@ -33,7 +40,7 @@ def to_spectrum(field: Tensor, modes: Sequence[int]) -> Tensor:
 
 
 def to_field(spectrum: Tensor, grid: Sequence[int], shifts: Sequence[int]) -> Tensor:
-    """The real field on `grid` that has only these coefficients, with each axis's frequencies lowered by its shift."""
+    """Return the real field on `grid` with only these coefficients, each axis's frequencies lowered by its shift."""
     _, *modes, batch, channels = spectrum.shape
     if _prefers_fft(modes, batch):
         return _inverse_fft(spectrum, grid, shifts)
@@ -52,30 +59,30 @@ def _by_matrices(
     inverse: bool,
     shape: Sequence[int],
 ) -> Tensor:
-    """At each stage, the axes in front of the transformed one are on the grid and those behind it are modes."""
+    """Transform one axis at a time. The axes in front of it are on the grid, and those behind it are modes."""
     last = len(grid) - 1
     axes = range(last + 1) if inverse else range(last, -1, -1)
     matrices = [
         constant(_dft_matrix, grid[axis], modes[axis], shifts[axis], axis == last, inverse, values.dtype, values.device)
         for axis in axes
     ]
-    return along_axes(values, matrices, [math.prod(grid[:axis]) for axis in axes], shape)
+    return _AlongAxes.apply(values, tuple(math.prod(grid[:axis]) for axis in axes), tuple(shape), *matrices)
 
 
 def _frequencies(size: int, count: int, shift: int, device: torch.device) -> Tensor:
-    """Where the kept modes lie in the full spectrum of an axis that is not halved."""
+    """Return where the kept modes lie in the full spectrum of an axis that is not halved."""
     return (torch.arange(count, device=device) - count // 2 - shift) % size
 
 
 def _mirrored(size: int, count: int, device: torch.device) -> Tensor:
-    """Which modes of the halved axis also stand for their negative frequency: all but the constant and Nyquist."""
+    """Mark the modes of the halved axis that also stand for a negative frequency: all but the constant and Nyquist."""
     return 2 * torch.arange(count, device=device) % size != 0
 
 
 def _dft_matrix(
     size: int, count: int, shift: int, halved: bool, inverse: bool, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Maps (point, part) to (part, mode), or back. The points of the halved axis are real, so they have one part."""
+    """Return the map from (point, part) to (part, mode), or back. The halved axis's points are real: one part."""
     frequencies = torch.arange(count, device=device) if halved else _frequencies(size, count, shift, device)
     angles = (frequencies[:, None] * torch.arange(size, device=device) % size).double() * (-2 * math.pi / size)
     cos, sin = angles.cos(), angles.sin()
@@ -140,3 +147,32 @@ class _TruncatedRealFFT(torch.autograd.Function):
         repeats = 1 + _mirrored(ctx.size, grad.shape[-2], grad.device)
         real, imaginary = (grad / (repeats * ctx.size)[:, None]).unbind(-1)
         return _inverse_real_fft(real, imaginary, ctx.size), None
+
+
+def along_axis(matrix: Tensor, values: Tensor, leading: int) -> Tensor:
+    """Apply `matrix` to the middle axis of `values` seen as (leading, matrix columns, the rest)."""
+    if leading == 1:
+        return matrix @ values.reshape(matrix.shape[1], -1)
+    # Not matmul, which would transpose and copy the batch in order to treat it as one matrix.
+    return torch.bmm(matrix.expand(leading, -1, -1), values.reshape(leading, matrix.shape[1], -1))
+
+
+class _AlongAxes(torch.autograd.Function):
+    """`along_axis` with each constant matrix in turn. Autograd's backward would run outside `fast_products`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, leading: Sequence[int], shape: Sequence[int], *matrices: Tensor) -> Tensor:
+        ctx.save_for_backward(*matrices)
+        ctx.leading, ctx.given_shape = leading, values.shape
+        with fast_products(values):
+            for matrix, count in zip(matrices, leading, strict=True):
+                values = along_axis(matrix, values, count)
+        return values.view(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        matrices = ctx.saved_tensors
+        with fast_products(grad):
+            for matrix, count in zip(matrices[::-1], ctx.leading[::-1], strict=True):
+                grad = along_axis(matrix.T, grad, count)
+        return grad.view(ctx.given_shape), None, None, *[None] * len(matrices)

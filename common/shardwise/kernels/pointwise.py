@@ -1,4 +1,4 @@
-"""The parts of the model that treat each grid point alone, on (points, channels) matrices.
+"""The parts of a Fourier neural operator that treat each grid point alone, on (points, channels) matrices.
 
 On a CPU their time goes to passes over memory. So each has, beside its plain form, a tiled one, which takes a
 cache-sized run of points through all steps before it starts the next, forward and backward.
@@ -13,16 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardwise.kernels.dispatch import use_tuned
-from shardwise.models.onednn import fast_products
-from shardwise.models.tfno.products import weight_grad
+from shardwise.kernels.dispatch import use_tuned_float32
+from shardwise.kernels.linear import fast_products, weight_grad
 
 TILE_NUMBERS_PER_THREAD = 1 << 19
 
 
 def mlp(points: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """Two linear layers with a GELU between them. `weights` are the weight and bias of each."""
-    if _can_tile(points, *weights):
+    """Apply one linear layer, or two with a GELU between them. `weights` are the weight and bias of each."""
+    if not torch.is_autocast_enabled(points.device.type):
+        points = points.to(weights[-1].dtype)
+    if len(weights) == 2:
+        return F.linear(points, *weights)
+    if use_tuned_float32(points, *weights):
         return _TiledMLP.apply(points, *weights)
     return _plain_mlp(points, weights, dropout=0.0)
 
@@ -30,11 +33,11 @@ def mlp(points: Tensor, weights: Sequence[Tensor]) -> Tensor:
 def finish_layer(
     points: Tensor, convolved: Tensor, weights: Sequence[Tensor], activate: bool, dropout: float
 ) -> Tensor:
-    """A Fourier layer's output, from its input and the spectral convolution of that input.
+    """Return a Fourier layer's output, from its input and the spectral convolution of that input.
 
     `weights` are the skip's weight, the convolution's bias, the gate, and then those of the MLP.
     """
-    if not dropout and _can_tile(points, convolved, *weights):
+    if not dropout and use_tuned_float32(points, convolved, *weights):
         return _TiledLayer.apply(activate, points, convolved, *weights)
     skip_weight, bias, gate, *mlp_weights = weights
     skipped = F.linear(points, skip_weight, bias)
@@ -50,27 +53,19 @@ def _plain_mlp(points: Tensor, weights: Sequence[Tensor], dropout: float) -> Ten
     return F.dropout(F.linear(hidden, output_weight, output_bias), dropout)
 
 
-def _can_tile(*tensors: Tensor) -> bool:
-    return (
-        use_tuned(tensors[0])
-        and not torch.is_autocast_enabled("cpu")
-        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
-    )
-
-
 def _tile_rows(channels: int) -> int:
     return max(TILE_NUMBERS_PER_THREAD * torch.get_num_threads() // channels, 1)
 
 
 def _tiles(rows: int, *matrices: Tensor) -> list[tuple[Tensor, ...]]:
-    """The same runs of rows of each matrix."""
+    """Split the matrices into the same runs of rows."""
     if len(matrices[0]) <= rows:
         return [matrices]
     return list(zip(*(matrix.split(rows) for matrix in matrices), strict=True))
 
 
 def _total(shares: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Each weight's gradient, summed over the tiles."""
+    """Sum each weight's gradient over the tiles."""
     return [functools.reduce(torch.Tensor.add_, grads).contiguous() for grads in zip(*shares, strict=True)]
 
 
@@ -81,7 +76,7 @@ def _gelu_backward_(grad: Tensor, before: Tensor) -> Tensor:
 def _mlp_backward(
     grad: Tensor, points: Tensor, hidden: Tensor, active: Tensor, output_weight: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """The gradient of `hidden`, and those of the MLP's weights."""
+    """Return the gradient of `hidden`, and those of the MLP's weights."""
     output_grads = weight_grad(grad, active), grad.sum(0)
     grad = _gelu_backward_(grad @ output_weight, hidden)
     return grad, [weight_grad(grad, points), grad.sum(0), *output_grads]
@@ -94,7 +89,7 @@ class _TiledMLP(torch.autograd.Function):
         output = points.new_empty(len(points), len(output_bias))
         ctx.rows = _tile_rows(len(hidden_bias))
         kept: list[Tensor] = []
-        with fast_products(points.device):
+        with fast_products(points):
             for tile, output_tile in _tiles(ctx.rows, points, output):
                 hidden = F.linear(tile, hidden_weight, hidden_bias)
                 active = F.gelu(hidden)
@@ -109,7 +104,7 @@ class _TiledMLP(torch.autograd.Function):
         points, hidden_weight, output_weight, *kept = ctx.saved_tensors
         points_grad = points.new_empty(points.shape)
         shares = []
-        with fast_products(points.device):
+        with fast_products(points):
             for index, (tile, output_grad, tile_grad) in enumerate(_tiles(ctx.rows, points, grad, points_grad)):
                 hidden, active = kept[2 * index : 2 * index + 2]
                 hidden_grad, mlp_grads = _mlp_backward(output_grad, tile, hidden, active, output_weight)
@@ -126,7 +121,7 @@ class _TiledLayer(torch.autograd.Function):
         output = points.new_empty(points.shape)
         ctx.activate, ctx.rows = activate, _tile_rows(len(bias))
         kept: list[Tensor | None] = []
-        with fast_products(points.device):
+        with fast_products(points):
             for tile, convolved_tile, output_tile in _tiles(ctx.rows, points, convolved, output):
                 mixed = (convolved_tile + bias).addmm_(tile, skip_weight.T)
                 mlp_input = F.gelu(mixed) if activate else mixed
@@ -147,7 +142,7 @@ class _TiledLayer(torch.autograd.Function):
         points_grad, convolved_grad = points.new_empty(points.shape), points.new_empty(points.shape)
         tiles = _tiles(ctx.rows, points, grad, points_grad, convolved_grad)
         shares = []
-        with fast_products(points.device):
+        with fast_products(points):
             for index, (tile, output_grad, tile_grad, mixed_grad) in enumerate(tiles):
                 mixed, mlp_input, hidden, active, gated = kept[5 * index : 5 * index + 5]
                 # The two results serve as scratch space first, so that a tile touches less memory.

@@ -1,1 +1,0 @@
-"""Layers that the image models share."""
