@@ -13,13 +13,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
-ROOT = Path(__file__).parent.parent
-sys.path.append(str(ROOT / "tests/scripts"))
-import several  # noqa: E402
+from scripts import several
 
+ROOT = Path(__file__).parent.parent
 SEVERAL = several.__file__
 TFNO = [ROOT / "recipes/tfno.py", "--config", ROOT / "recipes/configs/tfno/tiny.yaml"]
 GRAPHCAST = [ROOT / "recipes/graphcast.py", "--config", ROOT / "recipes/configs/graphcast/tiny.yaml"]
@@ -32,6 +32,7 @@ AWKWARD_TFNO = [
 ]
 MNIST = [ROOT / "recipes/mnist.py", "--config", ROOT / "recipes/configs/mnist/tiny.yaml"]
 RESNET = [ROOT / "recipes/resnet.py", "--config", ROOT / "recipes/configs/resnet/tiny.yaml"]
+PLAIN = several.PLAIN
 TOY = [ROOT / "tests/scripts/toy.py"]
 BACKENDS = ["single", "ddp", "fsdp", "fsdp_offload", "zero1", "zero2", "zero3", "zero3_offload"]
 BIN = Path(sys.executable).parent
@@ -175,6 +176,21 @@ def checkpoints(run):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_interrupted(run):
+    result = summary(run)
+    assert result["status"] == "interrupted"
+    assert checkpoints(run)[-1].startswith(f"step_{result['steps']:09}")
+    assert steps(run) == list(range(1, result["steps"] + 1))
+
+
+def assert_same_result(run, reference, rel=1e-4):
+    assert run != reference
+    assert steps(run) == list(range(1, summary(reference)["steps"] + 1))
+    assert losses(run) == pytest.approx(losses(reference), rel=rel)
+    assert column(run, "lr") == column(reference, "lr")
+    assert summary(run)["metrics"] == pytest.approx(summary(reference)["metrics"], rel=rel)
 
 
 def assert_same_model(run, other, tolerance=0.0):

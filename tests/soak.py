@@ -8,9 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from test_preemption import assert_interrupted
-
-from launching import TFNO, TOY, Job, assert_same_model, launcher, losses, rows, succeed
+from launching import TFNO, TOY, Job, assert_interrupted, assert_same_model, launcher, losses, rows, succeed
 
 
 def kills(folder, backend, count=20):

@@ -2,10 +2,12 @@
 
 import json
 import math
-import sys
+from functools import cache
 
+import contract
 import pytest
 import torch
+import toy
 from safetensors.torch import load_file
 
 from launching import (
@@ -14,11 +16,13 @@ from launching import (
     GRAPHCAST,
     LSTM,
     MNIST,
+    PLAIN,
     RESNET,
     ROOT,
     TOY,
     as_json,
     assert_same_model,
+    assert_same_result,
     checkpoints,
     column,
     launcher,
@@ -29,12 +33,9 @@ from launching import (
     succeed,
     summary,
 )
+from plain_loops import train_plainly
 from shardwise.checkpoints.model_file import load_model
 from shardwise.checkpoints.store import Checkpoint
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import contract
-import toy
 
 # Large enough for the fused output layer, with an odd width, and with last windows that are short or empty.
 AWKWARD_LSTM = [
@@ -60,6 +61,8 @@ ROLLOUT = [
     *("--rollout_steps", 3, "--activation_checkpointing=true", "--data.generated_steps", 31, "--data.workers", 1),
 ]
 ROLLING_OUT = ["single", "ddp", "fsdp", "zero3"]
+FIVE = ["tfno", "lstm", "mnist", "resnet", "graphcast"]
+WITH_PLAIN_KERNELS = ["ddp", "fsdp", "zero3"]
 UNSYNCHRONISED = ["ddp", "zero1", "fsdp_offload"]
 
 
@@ -81,6 +84,8 @@ def launched(tmp_path_factory):
             if backend in ROLLING_OUT:
                 weights = (folder if backend == "single" else launch("single")) / "graphcast"
                 commands.append([*ROLLOUT, "--init_from", weights, "--output", folder / "rollout"])
+            if backend in WITH_PLAIN_KERNELS:
+                commands += [[PLAIN, *RECIPES[name], "--output", folder / f"{name}-plain"] for name in FIVE]
             if backend in UNSYNCHRONISED:
                 commands.append([*RECIPES["resnet"], "--sync_batchnorm=false", "--output", folder / "unsynchronised"])
             legs.append(backend)
@@ -167,22 +172,46 @@ def test_evaluation_counts_each_sample_once(results, folder):
     assert summary(folder / "plain")["metrics"]["test/samples"] == 5
 
 
-def test_a_run_equals_one_process(folder, launched):
-    one = launched("single") / "plain"
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_run_equals_one_process(launched, backend):
+    folder, one = launched(backend), launched("single") / "plain"
     assert losses(folder / "plain") == pytest.approx(losses(one), rel=1e-4)
     assert column(folder / "plain", "val/mse") == pytest.approx(column(one, "val/mse"), rel=1e-4)
     assert_same_model(folder / "plain", one, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.fixture(scope="module")
+def plain_loop(launched):
+    one = launched("single")
+    commands = RECIPES | {"example": [one / "example.py"], "rollout": [*ROLLOUT, "--init_from", one / "graphcast"]}
+    return cache(lambda name: train_plainly(commands[name]))
+
+
+@pytest.mark.parametrize("name", [*RECIPES, "example", "rollout"])
+def test_a_recipe_on_one_process_equals_plain_pytorch(launched, plain_loop, name):
+    plain_loop(name).assert_equals(launched("single") / name)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("name", [*RECIPES, "example"])
 def test_a_recipe_equals_one_process(launched, backend, name):
     run, one = launched(backend) / name, launched("single") / name
-    assert losses(run) == pytest.approx(losses(one), rel=1e-4)
-    assert column(run, "lr") == column(one, "lr")
+    assert_same_result(run, one)
     assert_same_model(run, one, tolerance=1e-4)
-    result, ranks = summary(run), 1 if backend == "single" else 2
-    assert result["metrics"] == pytest.approx(summary(one)["metrics"], rel=1e-4)
+
+
+@pytest.mark.parametrize("backend", WITH_PLAIN_KERNELS)
+@pytest.mark.parametrize("name", FIVE)
+def test_a_recipe_with_plain_kernels_equals_plain_pytorch_and_one_process(launched, plain_loop, backend, name):
+    run = launched(backend) / f"{name}-plain"
+    plain_loop(name).assert_equals(run)
+    assert_same_result(run, launched("single") / name)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", [*RECIPES, "example"])
+def test_a_recipe_gets_the_backend_that_was_launched(launched, backend, name):
+    result, ranks = summary(launched(backend) / name), 1 if backend == "single" else 2
     assert (result["backend"], result["processes"], len(result["ranks"])) == (backend, ranks, ranks)
     share = 0.5 if backend.startswith(("fsdp", "zero3")) else 1
     assert result["local_parameters"] / result["parameters"] == pytest.approx(share, abs=0.05)
@@ -194,17 +223,14 @@ def test_one_run_through_every_backend(launched):
     *_, last = map(launched, BACKENDS)
     run, one = last.parent / "relay", launched("single") / "tfno"
     assert (steps(run), summary(run)["status"]) == (list(range(1, 16)), "finished")
-    assert losses(run) == pytest.approx(losses(one), rel=1e-4)
-    assert column(run, "lr") == column(one, "lr")
+    assert_same_result(run, one)
     assert column(run, "val/l2_16") == pytest.approx(column(one, "val/l2_16"), rel=1e-4)
-    assert summary(run)["metrics"] == pytest.approx(summary(one)["metrics"], rel=1e-4)
 
 
 @pytest.mark.parametrize("backend", ROLLING_OUT[1:])
 def test_rollout_fine_tuning_equals_one_process_and_keeps_the_statistics(launched, backend):
     run, one = launched(backend) / "rollout", launched("single") / "rollout"
-    assert losses(run) == pytest.approx(losses(one), rel=1e-4)
-    assert summary(run)["metrics"] == pytest.approx(summary(one)["metrics"], rel=1e-4)
+    assert_same_result(run, one)
     assert load_model(run)[1]["task"] == load_model(launched("single") / "graphcast")[1]["task"]
 
 

@@ -1,17 +1,14 @@
 """The pipeline engine on four real ranks, against the unsplit model in plain PyTorch."""
 
 import math
-import sys
 
+import pipeline_contract as contract
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from launching import ROOT, assert_same_model, column, launcher, losses, rows, succeed, summary
+from launching import assert_same_model, column, launcher, losses, rows, succeed, summary
 from shardwise.models.layers import LayerStack
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import pipeline_contract as contract
 
 
 @pytest.fixture(scope="module")

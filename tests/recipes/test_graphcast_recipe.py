@@ -8,32 +8,31 @@ from pathlib import Path
 import pytest
 import torch
 import xarray as xr
-from test_preemption import assert_interrupted
+from graphcast import Config
 
 from launching import (
     BIN,
     GRAPHCAST,
+    PLAIN,
     ROOT,
     SEVERAL,
     TFNO,
     Job,
     as_json,
+    assert_interrupted,
     assert_same_model,
-    column,
+    assert_same_result,
     launcher,
     losses,
     run_here,
-    steps,
     succeed,
     summary,
 )
+from plain_loops import train_plainly
 from shardwise.checkpoints.model_file import load_model
 from shardwise.config import parse_config
 from shardwise.data.era5 import simulate_atmosphere
 from shardwise.forecast.predict import predict
-
-sys.path.append(str(ROOT / "recipes"))
-from graphcast import Config
 
 # Clipping that bites, and a last batch of one sample, which leaves a replica without any.
 AWKWARD = [*GRAPHCAST, "--clip_norm", 0.05, "--batch_size", 5]
@@ -46,13 +45,6 @@ def reference(tmp_path_factory):
     return run
 
 
-def assert_same_result(run, reference):
-    assert steps(run) == steps(reference)
-    assert losses(run) == pytest.approx(losses(reference), rel=1e-4)
-    assert column(run, "lr") == column(reference, "lr")
-    assert summary(run)["metrics"] == pytest.approx(summary(reference)["metrics"], rel=1e-4)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """The run in "moved" goes from two stages, through FSDP, to four."""
@@ -63,6 +55,7 @@ def folder(tmp_path_factory):
 
     two = {
         "moved": [*AWKWARD, "--stop_at_step", 3],
+        "plain-kernels": [PLAIN, *AWKWARD],
         "refused-rollout": [*GRAPHCAST, "--rollout_steps", 2],
         "refused-stages": [*GRAPHCAST, "--pipeline_stages", 4],
     }
@@ -93,6 +86,13 @@ def test_every_layout_gives_one_process_s_result(name, stages, reference, folder
     result = summary(folder / name)
     assert (result["backend"], result["pipeline_stages"]) == ("pipeline", stages)
     assert result["local_parameters"] < result["parameters"] == summary(reference)["parameters"]
+
+
+def test_one_process_and_a_pipeline_of_plain_kernels_equal_plain_pytorch(reference, folder):
+    expected = train_plainly(AWKWARD)
+    expected.assert_equals(reference)
+    expected.assert_equals(folder / "plain-kernels")
+    assert summary(folder / "plain-kernels")["backend"] == "pipeline"
 
 
 def test_deepspeed_runs_it_without_a_pipeline_if_the_json_says_so(reference, tmp_path):

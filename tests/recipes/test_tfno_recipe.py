@@ -19,7 +19,7 @@ from launching import (
     ROOT,
     TFNO,
     assert_same_model,
-    column,
+    assert_same_result,
     launcher,
     losses,
     rows,
@@ -41,13 +41,6 @@ def reference(tmp_path_factory):
     run = tmp_path_factory.mktemp("reference") / "a run"
     succeed(sys.executable, *AWKWARD_TFNO, "--output", run)
     return run
-
-
-def assert_same_result(run, reference, rel=1e-4, last_step=15):
-    assert steps(run) == list(range(1, last_step + 1))
-    assert losses(run) == pytest.approx(losses(reference), rel=rel)
-    assert column(run, "lr") == column(reference, "lr")
-    assert summary(run)["metrics"] == pytest.approx(summary(reference)["metrics"], rel=rel)
 
 
 def test_the_first_command_with_an_empty_cache(reference, tmp_path):
@@ -78,7 +71,8 @@ def test_bf16_with_recomputation_and_compilation(backend, tmp_path):
     flags = ["--mixed_precision", "bf16", "--dynamo_backend", "aot_eager"]
     output = succeed(*launcher(backend, 2, *flags), *even, "--activation_checkpointing=true", "--output", run)
     assert "bf16, activation checkpointing, compiled" in output
-    assert_same_result(run, plain, rel=0.02, last_step=12)
+    assert_same_result(run, plain, rel=0.02)
+    assert steps(run) == list(range(1, 13))
     assert losses(run) != pytest.approx(losses(plain), rel=1e-6)
 
 
@@ -89,6 +83,7 @@ def test_the_run_folder(reference):
         *("model.safetensors", "train.log", "curves.png", "predictions_16.png", "predictions_32.png"),
     }
     result = summary(reference)
+    assert steps(reference) == list(range(1, 16))
     assert result["metrics"]["test/samples"] == 11
     assert all(result["seconds"][phase] > 0 for phase in ("data", "forward_backward", "optimizer"))
     assert result["samples_per_second"] > 0

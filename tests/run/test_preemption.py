@@ -8,6 +8,7 @@ import pytest
 from launching import (
     TOY,
     Job,
+    assert_interrupted,
     assert_same_model,
     checkpoints,
     fail,
@@ -28,13 +29,6 @@ def unbroken(tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken")
     run_here([*TOY, "--output", run])
     return run
-
-
-def assert_interrupted(run):
-    result = summary(run)
-    assert result["status"] == "interrupted"
-    assert checkpoints(run)[-1].startswith(f"step_{result['steps']:09}")
-    assert steps(run) == list(range(1, result["steps"] + 1))
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,14 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 import torch
+from contract import toy_run
 from safetensors.torch import load_file, save_file
 
 from launching import (
     RESNET,
-    ROOT,
     TFNO,
     as_a_rank,
     assert_same_model,
@@ -26,9 +25,6 @@ from launching import (
 from shardwise import ShardwiseError
 from shardwise.checkpoints.model_file import load_model
 from shardwise.checkpoints.store import Checkpoint
-
-sys.path.append(str(ROOT / "tests/scripts"))
-from contract import toy_run
 
 
 @pytest.fixture(autouse=True)

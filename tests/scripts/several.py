@@ -16,9 +16,13 @@ from accelerate.state import AcceleratorState, GradientState
 from shardwise import ShardwiseError
 from shardwise.config import parse_config
 from shardwise.distributed.collectives import rank
+from shardwise.kernels import plain_kernels
 from shardwise.run.console import start_logging
 from shardwise.run.entry import leave_process_group
 from shardwise.run.stopping import Stop
+
+PLAIN = "plain-kernels"
+"""Put before a command, it runs the recipe with the kernels' plain forms, as a GPU does."""
 
 
 def forget_accelerator():
@@ -34,11 +38,18 @@ def without_pictures():
     return stack
 
 
+def import_recipe(script):
+    with patch.object(sys, "path", [str(Path(script).parent), *sys.path]):
+        return import_module(Path(script).stem)
+
+
 def run(*command, pictures=False):
+    if command[0] == PLAIN:
+        with plain_kernels():
+            return run(*command[1:], pictures=pictures)
     script, *flags = map(str, command)
     forget_accelerator()
-    with patch.object(sys, "path", [str(Path(script).parent), *sys.path]):
-        recipe = import_module(Path(script).stem)
+    recipe = import_recipe(script)
     config = parse_config(recipe.Config, flags)
     try:
         with (
