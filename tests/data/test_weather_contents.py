@@ -218,6 +218,13 @@ def test_time_bounds_say_what_a_value_covers(tmp_path):
         open_record(tmp_path / "rolling", step_hours=12)
 
 
+def test_time_bounds_without_a_length_say_nothing_of_the_rain(tmp_path):
+    data = showers(range(1, 49))
+    data["time"].attrs["bounds"], data["time"].encoding["units"] = "bounds", "hours since 2020-01-01"
+    record = open_record(save(tmp_path, data.assign(bounds=(("time", "two"), data.time.values[:, None].repeat(2, 1)))))
+    np.testing.assert_allclose(record.read(RAIN, 1)[0], data.tp[6:12].sum("time"), rtol=1e-6)
+
+
 def write_grib(path, messages, edition=1):
     eccodes = pytest.importorskip("eccodes")
     grid = {"Ni": 8, "Nj": 5, "iDirectionIncrementInDegrees": 45, "jDirectionIncrementInDegrees": 45}

@@ -132,7 +132,8 @@ class Layout:
         bounds = stored.get(time.attrs.get("bounds", "")) if summed and time is not None else None
         if bounds is None or bounds.dtype.kind != "M":
             return []
-        return np.unique((np.ptp(bounds.values, axis=-1) / np.timedelta64(1, "h")).round(3)).tolist()
+        hours = np.unique((np.ptp(bounds.values, axis=-1) / np.timedelta64(1, "h")).round(3))
+        return hours[hours > 0].tolist()  # bounds without a length describe the instantaneous variables
 
     def _time_axis(self) -> TimeAxis | None:
         for name in TIMES:
