@@ -198,6 +198,14 @@ def test_a_running_total_without_attributes_is_refused(reset_hours, steady, tmp_
         open_record(save(tmp_path / "total", data))
 
 
+@pytest.mark.parametrize("reset_steps", [4, 40])
+def test_a_running_total_that_is_named_as_each_steps_sum_is_refused(reset_steps, tmp_path):
+    data = weather()
+    data[RAIN][:] = data[RAIN].values.reshape(-1, reset_steps, 7, 12).cumsum(1).reshape(-1, 7, 12)
+    with pytest.raises(ShardwiseError, match=f"{RAIN} falls nowhere .* steps from 2020-01-01T00"):
+        open_record(save(tmp_path, data))
+
+
 def test_a_running_total_among_hourly_files_is_refused(tmp_path):
     parts = [showers(range(start, start + 48)) for start in (1, 49, 97)]
     parts[1]["tp"][:] = parts[1].tp.values.cumsum(0)

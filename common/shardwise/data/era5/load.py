@@ -13,7 +13,7 @@ import numpy as np
 from shardwise.data.era5 import handles, names, units
 from shardwise.data.era5.layout import members_error, scan
 from shardwise.data.era5.pieces import Grid, Piece
-from shardwise.data.era5.precipitation import DAY, HOUR, Precipitation, by_period, summed_name
+from shardwise.data.era5.precipitation import DAY, HOUR, Precipitation, by_period, refuse_running_totals, summed_name
 from shardwise.data.era5.record import Record
 from shardwise.data.era5.series import Series, Static, find_padding, join, require_empty, shared_times
 from shardwise.data.era5.sources import as_url, find_sources
@@ -131,10 +131,10 @@ def assemble(
     pressures = _one_level_set(variables)
     times = _times(variables, selection)
     _report_idle_files(selection, times)
-    for rain in variables.values():
-        if isinstance(rain, Precipitation):
-            rain.refuse_running_totals([times[0] - step, times[-1] - DAY])
-            checks.append(partial(rain.refuse_running_totals, list(rain.hourly.timelines[0].starts[1:])))
+    for rain in _series(variables):
+        if rain.name.startswith(names.HOURLY_PRECIPITATION):
+            refuse_running_totals(rain, [times[0] - step, times[-1] - DAY])
+            checks.append(partial(refuse_running_totals, rain, list(rain.timelines[0].starts[1:])))
     checks += [timeline.check_sizes for series in _series(variables) for timeline in series.timelines]
 
     grid = selection.grid

@@ -47,6 +47,30 @@ def by_period(pieces: list[Piece], step_hours: int) -> list[Piece]:
     return [replace(piece, name=summed_name(step_hours)) for piece in pieces]
 
 
+def refuse_running_totals(rain: Series, starts: Iterable[np.datetime64]) -> None:
+    """Refuse precipitation whose values behave like a running total in the day after any of `starts`.
+
+    From one time to the next, real rain eases somewhere on the globe, but a total falls only when it is reset.
+    """
+    for start in starts:
+        first = rain.times.searchsorted(start)
+        times = rain.times[first : max(rain.times.searchsorted(start + DAY, "right"), first + 5)]
+        rises = falls = 0
+        for before, after in pairwise(map(rain.at, times)):
+            change = after - before
+            if change.min() < -ROUNDING * before.max():
+                falls += 1
+            elif change.mean() > 0:
+                rises += 1
+        if rises >= max(3, 2 * falls):
+            hourly = rain.name == names.HOURLY_PRECIPITATION
+            label, period = (f"{rain.name} (tp)", "hour") if hourly else (rain.name, "step")
+            raise ShardwiseError(
+                f"{label} falls nowhere in {rises} of the {len(times) - 1} {period}s from {times[0]}, so it is "
+                f"accumulated since midnight or a forecast's start, not over each {period}. {REMEDY}"
+            )
+
+
 class Precipitation:
     """A stored value is what fell in the hour up to its time, so the sum at 06:00 takes 01:00 to 06:00."""
 
@@ -59,24 +83,6 @@ class Precipitation:
     def at(self, time: np.datetime64) -> np.ndarray:
         hours = [self.hourly.at(time - back * HOUR) for back in range(self.step_hours)]
         return np.asarray(np.sum(hours, axis=0, dtype=np.float64), dtype=np.float32)
-
-    def refuse_running_totals(self, starts: Iterable[np.datetime64]) -> None:
-        """Look at a day from each start. Every hour, rain eases somewhere; a total falls only when it is reset."""
-        times = self.hourly.times
-        for start in starts:
-            day = times[times.searchsorted(start) : times.searchsorted(start + DAY, "right")]
-            rises = falls = 0
-            for before, after in pairwise(map(self.hourly.at, day)):
-                change = after - before
-                if change.min() < -ROUNDING * before.max():
-                    falls += 1
-                elif change.mean() > 0:
-                    rises += 1
-            if rises >= max(3, 2 * falls):
-                raise ShardwiseError(
-                    f"{names.HOURLY_PRECIPITATION} (tp) falls nowhere in {rises} of the {len(day) - 1} hours from "
-                    f"{day[0]}, so it is accumulated since midnight or a forecast's start, not over each hour. {REMEDY}"
-                )
 
     def complete(self, times: np.ndarray, hours: np.ndarray) -> np.ndarray:
         """Those of `times` whose window lies in `hours`. Only the record's ends, or a gap, excuse the others."""

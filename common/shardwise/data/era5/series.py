@@ -97,7 +97,7 @@ class Series:
 
     def __init__(self, pieces: Sequence[Piece], step: np.timedelta64) -> None:
         first = pieces[0]
-        self.kind, self.attributes = first.kind, first.attributes
+        self.name, self.kind, self.attributes = first.name, first.kind, first.attributes
         by_levels = defaultdict(list)
         owners: dict[int, Piece] = {}
         for piece in pieces:
