@@ -124,13 +124,13 @@ def padded(data, before, after):
     return data.reindex(time=START + np.arange(-before, 40 + after) * 6 * HOUR)
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 1), (3, 0), (100, 300)])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (3, 0), (100, 300), (1995, 1165)])
 def test_padding_is_left_out_and_named(before, after, tmp_path, caplog):
     data = weather()
     data["land_sea_mask"] = data.land_sea_mask.expand_dims(time=data.time)  # ARCO-ERA5 pads its statics too
     padded(data, before, after).to_zarr(tmp_path / "a", zarr_format=2)
     assert load(tmp_path / "a").fingerprint == load(save(tmp_path / "b", weather())).fingerprint
-    assert f"the {after or before} time(s) from" in caplog.text and "padding" in caplog.text
+    assert f"the {after or before:,} time(s) from" in caplog.text and "padding" in caplog.text
 
 
 @pytest.mark.parametrize("hole", range(30, 39))

@@ -20,8 +20,9 @@ PACKING_ERROR = 1e-4  # of a level's range: copies that went through GRIB's 16 b
 
 
 def probes(count: int) -> list[int]:
-    """Evenly spaced indices, with both ends, at which to look for values on a time axis that may be padded."""
-    return np.unique(np.linspace(0, count - 1, 65, dtype=int)).tolist()
+    """Return the indices at which to look for values on a time axis that may be padded: a coarse grid, then a fine."""
+    grids = (np.linspace(0, count - 1, min(size, count), dtype=int) for size in (65, 4097))
+    return list(dict.fromkeys(index for grid in grids for index in grid.tolist()))
 
 
 class Static:
@@ -145,7 +146,8 @@ def join(pieces: Sequence[Piece], step: np.timedelta64, model_units: str = units
 
 
 def _filled_position(piece: Piece, last: bool = False) -> int:
-    positions = probes(len(piece.time.times) if piece.time else 1)[:: -1 if last else 1]
+    count = len(piece.time.times) if piece.time else 1
+    positions = (count - 1 - index if last else index for index in probes(count))
     return next((position for position in positions if not np.isnan(piece.read(position)).all()), 0)
 
 
