@@ -26,6 +26,7 @@ from weather_data import PRESSURE, RAIN, TEMPERATURE, load, make_run, save, weat
         ("", 5, "g/kg,g kg**-1", 0.005, "kg kg-1"),
         ("", 1, "1/s,s**-1,/s", 1, "s-1"),
         ("", 180, "degrees_north,degree_N,degreesE,degrees east,degree", np.pi, "radians"),
+        ("", 45, "decimal_degrees,Decimal Degrees,arc_degree,degrees latitude,degrees_longitude", 45, "degrees"),
         (RAIN, 6, "mm,kg m**-2,kg/m2,kg/m^2,millimeters", 0.006, "m of water equivalent"),
         ("geopotential", 1000, "gpm,m,geopotential metres", 9806.65, "m**2 s**-2"),
         ("geopotential", 9806.65, "m2/s2,J kg-1,m^2/s^2", 100, "dam"),

@@ -49,7 +49,7 @@ _SPELLINGS = {
     "c celsius degc degcelsius": Unit(1, _TEMPERATURE, 273.15),
     "f fahrenheit degf degfahrenheit": Unit(5 / 9, _TEMPERATURE, 459.67 * 5 / 9),
     "rad radian": Unit(1, _ANGLE),
-    "deg degn degnorth dege degeast": Unit(math.pi / 180, _ANGLE),
+    "deg degn degnorth deglatitude dege degeast deglongitude": Unit(math.pi / 180, _ANGLE),
 }
 _UNITS = {spelling: unit for spellings, unit in _SPELLINGS.items() for spelling in spellings.split()}
 _FACTOR = r"[ .*]*(/?) *([a-z]+|^1)(-?\d)?"
@@ -105,7 +105,9 @@ def differ_in_size(
 def _plain(text: str) -> str:
     text = text.lower().replace("**", "").translate(str.maketrans("⁻¹²³·_", "-123  ", "^{}"))
     text = re.sub(r"(degrees?|deg|°) *", "deg", text.replace("(0 - 1)", "1"))
-    return re.sub(r" of water( equivalent)?|geopotential ", "", text).replace(" per ", "/").strip()
+    return (
+        re.sub(r" of water( equivalent)?|geopotential |decimal |arc ?(?=deg)", "", text).replace(" per ", "/").strip()
+    )
 
 
 def _parse(text: str) -> Unit | None:
