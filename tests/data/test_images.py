@@ -389,6 +389,16 @@ def test_values_that_one_scale_cannot_show_are_refused(tmp_path, usual, odd, dty
         load(tmp_path, memory_gb=memory_gb)
 
 
+@pytest.mark.parametrize("memory_gb", [0, 1])
+@pytest.mark.parametrize(("train", "test", "dtype"), [(255, 1, np.float32), (65535, 4095, np.uint16)])
+def test_a_split_on_another_scale_is_refused(tmp_path, train, test, dtype, memory_gb):
+    deep_folders(tmp_path, (RAMP * train).astype(dtype))
+    for name in "ab":
+        put(tmp_path / f"test/{name}/0.png", deep((RAMP * test).astype(dtype)))
+    with pytest.raises(ShardwiseError, match=rf"test/a/0\.png and the rest of its split stay within {test},"):
+        load(tmp_path, memory_gb=memory_gb)
+
+
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("compression", [1, 8], ids=["raw", "deflate"])
 def test_a_colour_tiff_of_12_bit_values(order, compression):

@@ -196,9 +196,23 @@ class Whites(dict[str, float]):
         return found[kind]
 
 
-def training_whites(images: Iterable[Encoded]) -> dict[str, float]:
-    """Return the white that covers all the images of each kind."""
-    return {kind: _checked(group, _covering(kind, group)) for kind, group in _by_kind(images).items()}
+def training_whites(*splits: Iterable[Encoded]) -> dict[str, float]:
+    """Return the white level that covers all the images of each kind. Refuse a split that is on another scale."""
+    measured = [_by_kind(images) for images in splits]
+    whites = {}
+    for kind in dict.fromkeys(kind for split in measured for kind in split):
+        groups = [split[kind] for split in measured if kind in split]
+        everything = [image for group in groups for image in group]
+        whites[kind] = white = _checked(everything, _covering(kind, everything))
+        brightest = [max(group, key=lambda image: image.highest) for group in groups]
+        top = max(brightest, key=lambda image: image.highest)
+        for group, image in zip(groups, brightest, strict=True):
+            if len(group) > 1 and 0 < image.highest <= DARK * white and top.highest > white / 4:
+                raise ShardwiseError(
+                    f"{image.name} and the rest of its split stay within {image.highest:g}, but {top.name} has values "
+                    f"up to {top.highest:g}, so on one scale they would be nearly black. {ADVICE}"
+                )
+    return whites
 
 
 def prediction_whites(images: Iterable[Encoded], trained: Mapping[str, float]) -> dict[str, float]:

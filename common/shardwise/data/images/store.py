@@ -161,8 +161,7 @@ def _decode_all(source: Source, channels: int, side: int, folder: Path) -> None:
 
 def _whites(contents: Contents) -> dict[str, float]:
     parts = [part for part in contents.parts.values() if not isinstance(part.images, np.ndarray)]
-    images: Iterable[Encoded] = (image for part in parts for image in part.images)
-    return training_whites(progress(images, "image", sum(len(part.labels) for part in parts)))
+    return training_whites(*(progress(part.images, "image", len(part.labels)) for part in parts))
 
 
 def _blocks(part: Part, channels: int, side: int, whites: Mapping[str, float]) -> Iterator[np.ndarray]:
