@@ -71,14 +71,6 @@ def fused_loss(hidden: Tensor, table: Tensor, targets: Tensor) -> Tensor:
     return _mean_loss(fused_log_probabilities(hidden, table, targets), targets)
 
 
-@torch.compiler.disable
-def fused_lookup(tokens: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the tokens' embeddings, and the table to give to `fused_loss` and nothing else."""
-    if not use_tuned(table):  # on a GPU, index_add_ sums in no fixed order
-        return F.embedding(tokens, table), table
-    return _Lookup.apply(tokens, table)
-
-
 class _FusedLoss(torch.autograd.Function):
     """The gradients are worked out in the forward pass, while each tile of logits is in the cache."""
 
@@ -100,22 +92,6 @@ class _FusedLoss(torch.autograd.Function):
         count, hidden_gradient, table_gradient = ctx.saved_tensors
         scale = upstream / count
         return _scaled(hidden_gradient, scale), _scaled(table_gradient, scale), None
-
-
-class _Lookup(torch.autograd.Function):
-    """Adds the few rows of the lookup's gradient into the decoder's, where autograd would add a second table."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(tokens)
-        return F.embedding(tokens, table), table.view_as(table)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, rows: Tensor, table_gradient: Tensor) -> tuple[None, Tensor]:
-        (tokens,) = ctx.saved_tensors
-        # In place, since _FusedLoss made this tensor for us alone.
-        return None, table_gradient.index_add_(0, tokens.flatten(), rows.flatten(0, -2))
 
 
 def _operands(hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:

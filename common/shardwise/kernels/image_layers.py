@@ -4,12 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from shardwise.kernels.dispatch import use_tuned, use_tuned_float32
-from shardwise.kernels.linear import fast_products
-from shardwise.kernels.winograd import WinogradConv2d, new_channels_last
+from shardwise.kernels.dispatch import use_tuned
+from shardwise.kernels.winograd import WinogradConv2d
 
 _WIDEST_VECTOR = 16
 
@@ -51,42 +49,6 @@ class GlobalAveragePool(nn.AdaptiveAvgPool2d):
         if x.ndim != 4 or x.stride(1) != 1:
             return super().forward(x)
         return x.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None]
-
-
-class GreyConv2d(nn.Conv2d):
-    """An unpadded 3x3 convolution of one channel. That is too few for the direct kernel to vectorise well."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__(1, channels, 3)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if use_tuned_float32(x, self.weight) and x.ndim == 4 and not x.requires_grad:
-            return _OverPatches.apply(x, self.weight, self.bias)
-        return super().forward(x)
-
-
-class _OverPatches(torch.autograd.Function):
-    """One matrix product with nine shifted copies of the images and, for the bias, a row of ones."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        images, height, width = len(x), x.shape[2] - 2, x.shape[3] - 2
-        shifted = x.squeeze(1).unfold(1, height, 1).unfold(2, width, 1).permute(1, 2, 0, 3, 4)
-        patches = x.new_empty(10, images * height * width)
-        patches[:9].view_as(shifted).copy_(shifted)
-        patches[9] = 1
-        ctx.save_for_backward(patches)
-        y = new_channels_last(x, images, len(weight), height, width)
-        with fast_products(x):
-            torch.mm(patches.T, torch.cat([weight.flatten(1).T, bias[None]]), out=y.permute(0, 2, 3, 1).flatten(0, 2))
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
-        with fast_products(grad):
-            sums = ctx.saved_tensors[0] @ grad.permute(0, 2, 3, 1).flatten(0, 2)
-        return None, sums[:9].T.contiguous().view(-1, 1, 3, 3), sums[9]
 
 
 def flatten(x: Tensor) -> Tensor:

@@ -150,14 +150,14 @@ def _chunk_size(y: Tensor, kernels: Tensor) -> int:
     return ceil(len(y) / ceil(len(y) * image_bytes / budget))
 
 
-def new_channels_last(like: Tensor, *shape: int) -> Tensor:
+def _new_channels_last(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, keeps_tiles: bool) -> Tensor:
-        y = new_channels_last(x, len(x), len(weight), *(side + 2 * padding - 2 for side in x.shape[2:]))
+        y = _new_channels_last(x, len(x), len(weight), *(side + 2 * padding - 2 for side in x.shape[2:]))
         kept = []
         with fast_products(x):
             kernels = _transform_kernels(weight).mT
@@ -181,7 +181,7 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *kept = ctx.saved_tensors
         shape, size, padding = ctx.layout
-        grad_x = new_channels_last(grad, *shape) if ctx.needs_input_grad[0] else None
+        grad_x = _new_channels_last(grad, *shape) if ctx.needs_input_grad[0] else None
         grad_bias = grad.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         grad_kernels = grad_weight = None
         with fast_products(grad):

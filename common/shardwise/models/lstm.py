@@ -35,20 +35,17 @@ class LanguageModel(nn.Module):
     def forward(self, tokens: Tensor, state: Tensor | None, targets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the mean loss over the real targets (0 if none) or, without targets, the logits; and the new state."""
         self._check(tokens, state, targets)
-        if targets is not None and self._fuses(tokens):
-            embedded, table = cross_entropy.fused_lookup(tokens, self.embedding)
-            hidden, state = self._encode(embedded, state)
-            return cross_entropy.fused_loss(hidden.flatten(0, 1), table, targets.flatten()), state
-        hidden, state = self._encode(F.embedding(tokens, self.embedding), state)  # [streams, window, width]
+        hidden, state = self._encode(tokens, state)
         if targets is None:
             return F.linear(hidden, self.embedding), state  # [streams, window, words]
-        return cross_entropy.plain_loss(hidden.flatten(0, 1), self.embedding, targets.flatten()), state
+        loss = cross_entropy.fused_loss if self._fuses(tokens) else cross_entropy.plain_loss
+        return loss(hidden.flatten(0, 1), self.embedding, targets.flatten()), state
 
     @torch.no_grad()
     def log_likelihoods(self, tokens: Tensor, state: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return each target's natural log-probability (0 for padding), and the new state. Not for a sharded model."""
         self._check(tokens, state, targets)
-        hidden, state = self._encode(F.embedding(tokens, self.embedding), state)
+        hidden, state = self._encode(tokens, state)
         fuses = self._fuses(tokens)
         score = cross_entropy.fused_log_probabilities if fuses else cross_entropy.plain_log_probabilities
         return score(hidden.flatten(0, 1), self.embedding, targets.flatten()).view(targets.shape), state
@@ -56,7 +53,8 @@ class LanguageModel(nn.Module):
     def _fuses(self, tokens: Tensor) -> bool:
         return self.config.fused_output and cross_entropy.is_worth_fusing(tokens.numel(), self.words)
 
-    def _encode(self, embedded: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _encode(self, tokens: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        embedded = F.embedding(tokens, self.embedding)  # [streams, window, width], as is hidden
         if state is None:
             state = embedded.new_zeros(len(embedded), *self.state_shape)
         hidden, new_state = self.recurrence(F.dropout(embedded, self.config.dropout, self.training), state)

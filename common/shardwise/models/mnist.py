@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.dropout import FastDropout
-from shardwise.kernels.image_layers import GreyConv2d, flatten
+from shardwise.kernels.image_layers import flatten
 from shardwise.kernels.linear import FastLinear
 from shardwise.kernels.winograd import WinogradConv2d
 from shardwise.options.models import MNISTConfig
@@ -23,7 +23,7 @@ class MNISTNet(nn.Module):
     def __init__(self, config: MNISTConfig, classes: int) -> None:
         super().__init__()
         first, second = config.channels
-        self.conv1 = GreyConv2d(first)
+        self.conv1 = nn.Conv2d(1, first, 3)
         self.bn1 = nn.BatchNorm2d(first)
         self.conv2 = WinogradConv2d(first, second, 3)
         self.bn2 = nn.BatchNorm2d(second)
