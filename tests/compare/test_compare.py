@@ -181,7 +181,7 @@ def test_a_live_run_is_told_by_its_lock(make_run, document):
     run = make_run("live", status="running")
     script = (
         "import sys, pathlib; from shardwise.run.folder import RunFolder;"
-        "folder = RunFolder(pathlib.Path(sys.argv[1])); folder.claim(folder.read_about(), {});"
+        "folder = RunFolder(pathlib.Path(sys.argv[1])); folder.acquire(folder.read_about(), {});"
         "print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script, run], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:

@@ -38,8 +38,8 @@ def describe_yaml_error(error: Exception, text: str | bytes) -> str:
     """Say on one line what a YAML loader found wrong with the text, and where."""
     if isinstance(error, yaml.reader.ReaderError):  # libyaml gives the place in bytes
         lines = (text.encode() if isinstance(text, str) else text)[: error.position].split(b"\n")
-        place = f"line {len(lines)}, column {len(lines[-1].decode(errors='replace')) + 1}"
-        return f"It is not valid YAML at {place}: {error.reason}."
+        column = len(lines[-1].decode(errors="replace")) + 1
+        return f"It is not valid YAML at line {len(lines)}, column {column}: {error.reason}."
     if not isinstance(error, yaml.MarkedYAMLError):  # as in `!!bool 3`
         return "It has a value that does not fit its !!tag."
     place, start = (
