@@ -1,1 +1,1 @@
-"""Data sets. They know nothing of backends or runs."""
+"""Readers, downloads and generators of the recipes' data sets. Nothing here depends on a backend or a run."""

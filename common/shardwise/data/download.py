@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub that are quiet, and fail with one message."""
+"""Download a data set into the cache, quietly, and with one clear message if that fails."""
 
 import io
 import logging
@@ -31,7 +31,7 @@ def cached_download(entry: str, fetch: Callable[[Path], None], name: str, origin
 
 
 def _first_cause(error: BaseException) -> str:
-    """`datasets` ends by looking for a local folder of the repository's name, and reports that instead."""
+    """Return the first sentence of the original error: `datasets` hides it behind a search for a local folder."""
     while not isinstance(error, ConnectionError) and (earlier := error.__cause__ or error.__context__):
         error = earlier
     return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
@@ -39,7 +39,7 @@ def _first_cause(error: BaseException) -> str:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Hide the bars, and the line that each retry logs through handlers which hold the real stderr."""
+    """Hide the download libraries' output, and their logs, whose handlers write to the real stderr."""
     levels = {library: library.level for library in map(logging.getLogger, ("datasets", "huggingface_hub"))}
     try:
         for library in levels:

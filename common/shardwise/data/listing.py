@@ -1,4 +1,4 @@
-"""What a folder holds, without what operating systems and notebooks leave in it."""
+"""List the user's folders without hidden and system files, and warn of files and options that go unused."""
 
 import logging
 import os
@@ -9,14 +9,13 @@ from shardwise.data.reading import unreadable
 
 logger = logging.getLogger("shardwise.unused")  # not under shardwise.data, which every rank may log to
 
-
 CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
 _DOCUMENTS = ("readme", "license", "licence", "citation")
 _MOST_NAMED = 5
 
 
 def children(folder: Path) -> list[os.DirEntry[str]]:
-    """In the order of their names."""
+    """Return a folder's entries sorted by name, without hidden and system files."""
     try:
         with os.scandir(folder) as entries:
             wanted = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in CLUTTER]
@@ -26,11 +25,12 @@ def children(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """Return the folders among `children`."""
     return [folder / entry.name for entry in children(folder) if entry.is_dir()]
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Files at any depth. Links are followed, unless they lead back to a folder above; broken ones count as files.
+    """Yield the files at any depth. Links are followed unless they lead back up; broken ones count as files.
 
     They are strings, since a Path costs several times as much as listing its file does.
     """
@@ -45,12 +45,12 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 
 
 def prefix(folder: Path) -> str:
-    """What the paths in a folder start with, which for the working folder is nothing."""
+    """Return the string that the paths in a folder start with, which is empty for the working folder."""
     return str(folder / "_")[:-1]
 
 
 def unused(files: Iterable[str], used: Iterable[Path | str], root: Path) -> set[str]:
-    """Return those of `root`'s files that are not `used`. A folder of which nothing is used stands for its files."""
+    """Return the files under `root` that are not `used`. A wholly unused folder is given in place of its files."""
     paths = set(map(str, used))
     if not (others := [file for file in files if file not in paths]):
         return set()
@@ -60,7 +60,7 @@ def unused(files: Iterable[str], used: Iterable[Path | str], root: Path) -> set[
 
 
 def report_unused(paths: Iterable[Path | str], reason: str) -> None:
-    """Name the files and folders that the user gave and that are not read. Every reader of a folder calls this."""
+    """Warn that the given files or folders are not read. READMEs and licences are not mentioned."""
     names = sorted(str(path) for path in paths if not Path(path).name.lower().startswith(_DOCUMENTS))
     if names:
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
@@ -68,6 +68,6 @@ def report_unused(paths: Iterable[Path | str], reason: str) -> None:
 
 
 def report_ignored_option(config: object, field: str, reason: str) -> None:
-    """Warn if the dataclass's `field` is not at its default."""
+    """Warn that a `--data.*` option has no effect, unless it is at its default."""
     if (value := getattr(config, field)) != getattr(type(config), field):
         logger.warning("data.%s %s has no effect: %s.", field, value, reason)

@@ -1,4 +1,4 @@
-"""Telling from its name which split a file or folder holds. Class folders, Parquet files and text share this rule."""
+"""Tell from its name which split a file or folder holds. Image folders, Parquet files and text share this rule."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -22,18 +22,18 @@ _FILLER = re.compile(r"(sets?|data|dataset|split|images?|imgs?|files|dir|folder)
 
 
 def usual_split(name: str) -> Split | None:
-    """Return the split whose usual name stands alone in `name`, as in wiki.train.tokens or train/0000.parquet."""
+    """Return the split whose usual name is a whole word of `name`, as in wiki.train.tokens or train/0.parquet."""
     words = re.split(r"[-_. /]", name.lower())
     return next((USUAL_NAMES[word] for word in reversed(words) if word in USUAL_NAMES), None)
 
 
 def split_of(name: str) -> Split | None:
-    """Return the split that `name` speaks of in any spelling, such as TrainSet, train2, valdata or holdout."""
+    """Return the split that `name` refers to in any spelling, such as TrainSet, train2, valdata or holdout."""
     return usual_split(name) or next((_NAMES[word] for word in reversed(_words(name)) if word in _NAMES), None)
 
 
 def other_words(name: str) -> list[str]:
-    """Return what `name` says besides a split: nothing for val_set2, and "tube" for test_tube."""
+    """Return the words of `name` besides the split's: none for val_set2, and "tube" for test_tube."""
     return [word for word in _words(name) if word not in _NAMES]
 
 

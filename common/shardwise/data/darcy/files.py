@@ -1,4 +1,4 @@
-"""Finding, reading and checking neuraloperator's darcy_{train,test}_<resolution>.pt files."""
+"""Read and check neuraloperator's darcy_{train,test}_<resolution>.pt files, from a folder or from Zenodo."""
 
 import pickle
 import re
@@ -25,7 +25,7 @@ RESOLUTIONS = [16, 32, 64, 128, 421]
 
 
 class Samples(NamedTuple):
-    """Contiguous float32 fields in physical units, shaped (samples, channels, *grid)."""
+    """Inputs and targets: contiguous float32 fields in physical units, shaped (samples, channels, *grid)."""
 
     x: Tensor
     y: Tensor
@@ -33,6 +33,8 @@ class Samples(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """The samples as read or generated, before validation samples are held out. `test` is by resolution."""
+
     train: Samples
     test: dict[int, Samples]
     origin: str
@@ -40,10 +42,12 @@ class Source:
 
 
 def file_name(split: str, resolution: int | str) -> str:
+    """Return neuraloperator's name for the file of a split and resolution."""
     return f"darcy_{split}_{resolution}.pt"
 
 
 def read_folder(folder: Path, config: DarcyConfig, dimensions: int) -> Source:
+    """Read the files in `folder` that have the resolutions which `config` asks for."""
     train_request = [config.train_resolution] if config.train_resolution else None
     resolution = _find_resolutions(folder, "train", train_request)[0]
     test_resolutions = _find_resolutions(folder, "test", config.test_resolutions)
@@ -58,6 +62,7 @@ def read_folder(folder: Path, config: DarcyConfig, dimensions: int) -> Source:
 
 
 def read_files(train_file: Path, resolution: int, test_files: dict[int, Path], dimensions: int, origin: str) -> Source:
+    """Read and check a training file, and a test file for each resolution. `origin` is for the log."""
     train = _read_file(train_file, resolution, dimensions)
     if len(train.x) < 2:
         raise ShardwiseError(f"{train_file} holds 1 sample; training and validation need at least one each.")
@@ -73,7 +78,7 @@ def read_files(train_file: Path, resolution: int, test_files: dict[int, Path], d
 
 
 def _find_resolutions(folder: Path, split: str, requested: list[int] | None) -> list[int]:
-    """The requested resolutions, or else all that the folder has, coarsest first."""
+    """Return the requested resolutions, or else all that the folder has, coarsest first."""
     try:
         names = [path.name for path in folder.iterdir()]
     except FileNotFoundError as error:
@@ -121,16 +126,18 @@ def _read_file(path: Path, resolution: int, dimensions: int) -> Samples:
 
 
 def report_unused_arrays(path: Path, keys: Iterable[object], reason: str = "only 'x' and 'y' are read") -> None:
+    """Warn that these keys of a file are not read."""
     report_unused((f"{key!r} in {path}" for key in keys), reason)
 
 
 def first_not_finite(fields: Tensor) -> int | None:
-    """The first sample with a NaN or an infinity. By the extremes, since isfinite copies all that it is given."""
+    """Return the index of the first sample with a NaN or an infinity. Unlike isfinite, this copies nothing."""
     broken = ~(fields.flatten(1).amin(1).isfinite() & fields.flatten(1).amax(1).isfinite())
     return int(broken.nonzero()[0]) if broken.any() else None
 
 
 def load_tensors(path: Path) -> object:
+    """Load a torch file of plain tensors onto the CPU, without running any code from it."""
     try:
         with warnings.catch_warnings(action="ignore"):  # a foreign pickle draws a warning before its error
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -173,6 +180,7 @@ def _hash_contents(sets: list[Samples]) -> str:
 
 
 def download(config: DarcyConfig, dimensions: int) -> Source:
+    """Read neuraloperator's Darcy flow, downloading its archives into the cache the first time."""
     if dimensions != 2:
         raise ShardwiseError(f"data.download gives 2-D fields, but model.n_modes is {dimensions}-D.")
     resolution = config.train_resolution or DEFAULT_RESOLUTION

@@ -1,4 +1,4 @@
-"""Darcy flow made by solving the PDE, and cached."""
+"""Generate Darcy flow by solving the PDE for random coefficients, and cache it."""
 
 import logging
 import math
@@ -25,6 +25,7 @@ MAX_SAMPLES = 100_000
 
 
 def generate(config: DarcyConfig, dimensions: int) -> Source:
+    """Return the generated samples that `config` asks for. They do not depend on the run's seed."""
     resolution = config.train_resolution or DEFAULT_RESOLUTION
     test_resolutions = sorted(set(config.test_resolutions or [resolution, 2 * resolution]))
     splits = {
@@ -55,7 +56,7 @@ def generate(config: DarcyConfig, dimensions: int) -> Source:
 
 
 def _solver_cells(resolution: int, dimensions: int) -> int:
-    """Cells a side: a multiple of the resolution, at least twice it, and enough for the random field."""
+    """Return the solver's cells a side: a multiple of the resolution, at least twice it, and at least `MODES`."""
     return resolution * max(2, math.ceil(MODES[dimensions] / resolution))
 
 
@@ -80,7 +81,7 @@ def _check_size(splits: dict[str, tuple[int, list[int]]], dimensions: int) -> No
 
 
 def _solve_split(split: str, count: int, resolutions: list[int], dimensions: int) -> dict[int, Samples]:
-    """The same `count` random fields and their solutions at each resolution."""
+    """Draw `count` random coefficients, and return the same ones with their solutions at each resolution."""
     # This imports SciPy, which only a cache miss needs.
     from shardwise.data.darcy.solver import draw_amplitudes, solve, threshold
 

@@ -1,4 +1,4 @@
-"""From the options to training, validation and test sets."""
+"""Load the Darcy flow training, validation and test sets that the options describe."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _MOVED_VALUES = 1 << 18
 
 @dataclass(frozen=True)
 class DarcyData:
-    """Sets of float32 (x, y) in physical units, shaped (samples, channels, *grid)."""
+    """Data sets of float32 (x, y) in physical units, shaped (samples, channels, *grid), with their normaliser."""
 
     train: TensorDataset
     validation: TensorDataset
@@ -36,7 +36,7 @@ class DarcyData:
 
 
 def load_darcy(config: DarcyConfig, dimensions: int) -> DarcyData:
-    """Every rank calls this. `dimensions` is the length of the model's `n_modes`."""
+    """Read, download or generate Darcy flow. Every rank calls this. `dimensions` is `len(model.n_modes)`."""
     if dimensions not in (1, 2, 3):
         raise ShardwiseError(f"model.n_modes must have 1, 2 or 3 entries for Darcy flow, not {dimensions}.")
     if config.path is not None:
@@ -66,7 +66,7 @@ def load_darcy(config: DarcyConfig, dimensions: int) -> DarcyData:
 
 
 def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
-    """The training and the validation samples. It uses up `samples`."""
+    """Split `samples` into training and validation samples, overwriting its tensors."""
     count = len(samples.x)
     held_count = min(max(round(fraction * count), 1), count - 1)
     # Shuffled, since a file may be sorted. NumPy keeps this stream the same in every release.
@@ -79,7 +79,7 @@ def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
 
 
 def _move_to_front(fields: Tensor, rows: Tensor) -> Tensor:
-    """In place, since the files may take most of the memory. `rows` ascend, so none is overwritten before it moves."""
+    """Return `fields[rows]`, made in place to save memory. `rows` ascend, so none is overwritten too soon."""
     front, step = fields[: len(rows)], max(1, _MOVED_VALUES // fields[0].numel())
     for place, block in zip(front.split(step), rows.split(step), strict=True):
         place.copy_(fields.index_select(0, block))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass
 class ChannelStatistics:
-    """A constant channel has a std of 0: it is encoded as zero, and decoded as its value."""
+    """Each channel's mean and std. A constant channel has a std of 0: it encodes to 0 and decodes to its mean."""
 
     mean: list[float]
     std: list[float]
@@ -17,21 +17,24 @@ class ChannelStatistics:
 
     @classmethod
     def measure(cls, fields: Tensor) -> Self:
+        """Return the statistics of `fields`, over samples and grid points."""
         std, mean = torch.std_mean(fields, dim=[0, *range(2, fields.ndim)], correction=0)
         # A relative test, and no added epsilon, so that fields in tiny units are scaled like any others.
         constant = std <= torch.finfo(std.dtype).eps * mean.abs()
         return cls(mean.tolist(), std.masked_fill(constant, 0).tolist())
 
     def encode(self, fields: Tensor) -> Tensor:
+        """Return `fields` standardised."""
         mean, _, divisor = self._broadcast_to(fields)
         return (fields - mean) / divisor
 
     def decode(self, fields: Tensor) -> Tensor:
+        """Return standardised `fields` in physical units."""
         mean, std, _ = self._broadcast_to(fields)
         return fields * std + mean
 
     def _broadcast_to(self, fields: Tensor) -> Tensor:
-        """Mean, std and divisor on the device of `fields`, in float32, which promotes half-precision fields."""
+        """Return mean, std and divisor on the device of `fields`. As float32, they promote half precision."""
         if fields.device not in self._on_device:
             with torch.inference_mode(False):  # the first call may evaluate, and a later one train
                 divisor = [std or torch.inf for std in self.std]
@@ -49,18 +52,23 @@ class Normalizer:
 
     @classmethod
     def fit(cls, x: Tensor, y: Tensor) -> Self:
+        """Return the normaliser for these training inputs and targets."""
         return cls(ChannelStatistics.measure(x), ChannelStatistics.measure(y))
 
     def encode_input(self, x: Tensor) -> Tensor:
+        """Standardise inputs for the model."""
         return self.input.encode(x)
 
     def encode_target(self, y: Tensor) -> Tensor:
+        """Standardise targets, to compare them with the model's output."""
         return self.target.encode(y)
 
     def decode_target(self, y: Tensor) -> Tensor:
+        """Return the model's output in physical units."""
         return self.target.decode(y)
 
     def to_dict(self) -> dict[str, list[float]]:
+        """Return the statistics as JSON values."""
         return {
             "input_mean": list(self.input.mean),
             "input_std": list(self.input.std),
@@ -70,6 +78,7 @@ class Normalizer:
 
     @classmethod
     def from_dict(cls, values: dict[str, list[float]]) -> Self:
+        """Rebuild a normaliser from the result of `to_dict`."""
         return cls(
             ChannelStatistics(values["input_mean"], values["input_std"]),
             ChannelStatistics(values["target_mean"], values["target_std"]),

@@ -1,4 +1,7 @@
-"""Second-order finite differences for -div(a grad u) = f on the unit cube, with u = 0 on its boundary."""
+"""Draw random coefficients a, and solve -div(a grad u) = f on the unit cube, with u = 0 on its boundary.
+
+The coefficients are those of Li et al. 2021, "Fourier Neural Operator for Parametric Partial Differential Equations".
+"""
 
 from functools import reduce
 
@@ -11,7 +14,7 @@ TOLERANCE = 1e-6
 
 
 def draw_amplitudes(random: np.random.RandomState, modes: int, dimensions: int) -> np.ndarray:
-    """A cosine series drawn from N(0, (-Laplacian + 9)^-2), in the scaling of the type-1 DCT.
+    """Draw a cosine series from N(0, (-Laplacian + 9)^-2), in the scaling of the type-1 DCT.
 
     It belongs to no grid, so one draw is the same field at every resolution.
     """
@@ -24,13 +27,13 @@ def draw_amplitudes(random: np.random.RandomState, modes: int, dimensions: int) 
 
 
 def threshold(amplitudes: np.ndarray, cells: int) -> np.ndarray:
-    """The coefficient at the nodes i / cells, boundary included. There must be at least as many cells as modes."""
+    """Return the two-valued coefficient at the nodes i / cells, boundary included. `cells` is at least the modes."""
     field = fft.dctn(amplitudes, type=1, s=(cells + 1,) * amplitudes.ndim)
     return np.where(field >= 0, HIGH, LOW)
 
 
 def solve(coefficient: np.ndarray, forcing: np.ndarray | float = 1.0) -> np.ndarray:
-    """u at the nodes where the coefficient is given: cells + 1 a side, boundary included, in any dimension."""
+    """Return u by second-order finite differences, at the coefficient's nodes: cells + 1 a side, boundary included."""
     cells = len(coefficient) - 1
     interior = (slice(1, -1),) * coefficient.ndim
     right_side = np.broadcast_to(forcing, coefficient.shape)[interior] / cells**2
@@ -46,7 +49,7 @@ def solve(coefficient: np.ndarray, forcing: np.ndarray | float = 1.0) -> np.ndar
 
 
 def _stiffness(coefficient: np.ndarray) -> sparse.dia_array:
-    """The matrix over the interior nodes, times the squared spacing."""
+    """Return the finite-difference matrix over the interior nodes, times the squared spacing."""
     dimensions, side = coefficient.ndim, len(coefficient) - 2
     interior = (slice(1, -1),) * dimensions
     resistance = 1 / coefficient
@@ -63,7 +66,7 @@ def _stiffness(coefficient: np.ndarray) -> sparse.dia_array:
 
 
 def _inverse_laplacian(shape: tuple[int, ...]) -> LinearOperator:
-    """The inverse of the matrix for a = 1, which the sine transform makes diagonal."""
+    """Return the inverse of the matrix for a = 1, which the sine transform makes diagonal."""
     along_axis = [4 * np.sin(np.pi / 2 * np.arange(1, side + 1) / (side + 1)) ** 2 for side in shape]
     eigenvalues = reduce(np.add.outer, along_axis)
 

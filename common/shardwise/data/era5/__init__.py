@@ -1,4 +1,4 @@
-"""Weather data: ERA5 as users bring it, or a simulated atmosphere."""
+"""Read ERA5 from NetCDF, GRIB or Zarr, or generate a small simulated atmosphere."""
 
 from shardwise.data.era5.load import open_record
 from shardwise.data.era5.record import Record

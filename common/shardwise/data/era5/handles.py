@@ -1,4 +1,7 @@
-"""This process's open files. None stays open across a fork, where parent and child would share its position."""
+"""Open NetCDF, Zarr and GRIB files with xarray, and keep the recently used ones open.
+
+All are closed before a fork, since parent and child would share a file's position.
+"""
 
 import os
 import threading
@@ -27,7 +30,7 @@ _TYPE_BYTES = dict(enumerate((1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8), start=1))
 
 @contextmanager
 def reading(source: Source) -> Iterator[list[xr.Dataset]]:
-    """The lazy datasets in a source (GRIB may hold several). A failure in the body is reported as the source's."""
+    """Yield a source's lazy datasets (GRIB may hold several). An error in the body is reported as the source's."""
     with lock:
         try:
             yield _open_grib(source) if source.format == "grib" else [_dataset(source)]
@@ -38,6 +41,7 @@ def reading(source: Source) -> Iterator[list[xr.Dataset]]:
 
 
 def close_all() -> None:
+    """Close every open file. Each is opened again when it is next read."""
     with lock:
         while _open:
             _open.popitem()[1].close()
@@ -61,9 +65,9 @@ def _open_netcdf(source: Source) -> xr.Dataset:
 
 @lru_cache(maxsize=MAX_DECODED)  # decoding the metadata costs more than opening the file again
 def _decode_netcdf(source: Source) -> tuple[xr.Dataset, xr.backends.NetCDF4DataStore]:
-    """Once closed, the store holds no handle, and takes a new one when it is read."""
+    """Return a lazy dataset and its store. After it is closed, the store opens the file again when it is read."""
     store = xr.backends.NetCDF4DataStore(xr.backends.CachingFileManager(_netcdf_handle, source.location, mode="r"))
-    if store.format.startswith("NETCDF3") and is_cut_short(Path(source.location)):
+    if store.format.startswith("NETCDF3") and _is_truncated(Path(source.location)):
         store.close()
         raise ShardwiseError(f"{source.label} is cut short. Download it again.")
     return xr.open_dataset(store, engine="store", create_default_indexes=False, **LAZY), store
@@ -87,7 +91,9 @@ def _open_zarr(source: Source) -> xr.Dataset:
     options = {"engine": "zarr", "consolidated": "://" in source.location, "create_default_indexes": False, **LAZY}
     dataset = xr.open_dataset(source.location, **options)
     if unmarked := [
-        name for name, array in dataset.data_vars.items() if array.ndim > 1 and not _marks_absence(array.encoding)
+        name
+        for name, array in dataset.data_vars.items()
+        if array.ndim > 1 and not _missing_chunks_are_nan(array.encoding)
     ]:
         with zarr.config.set({"array.read_missing_chunks": False}):
             strict = xr.open_dataset(source.location, **options)
@@ -95,8 +101,8 @@ def _open_zarr(source: Source) -> xr.Dataset:
     return dataset
 
 
-def _marks_absence(encoding: dict[Any, Any]) -> bool:
-    """Whether a chunk that the store lacks is read as NaN, rather than as a real value."""
+def _missing_chunks_are_nan(encoding: dict[Any, Any]) -> bool:
+    """Return whether a chunk that a Zarr array lacks is read as NaN, rather than as a real value."""
     fill = encoding.get("fill_value", encoding.get("_FillValue"))  # Zarr 2 has one value for both
     marks = [mark for key in ("_FillValue", "missing_value") for mark in np.ravel(encoding.get(key, []))]
     return fill is not None and bool(fill != fill or fill in marks)
@@ -123,8 +129,11 @@ def _before_fork() -> None:
 os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-def is_cut_short(path: Path) -> bool:
-    """For a file that the library has opened, so that the header is sound as far as it goes."""
+def _is_truncated(path: Path) -> bool:
+    """Return whether a classic NetCDF file, which the NetCDF library can open, is shorter than its header says.
+
+    The library itself reads the missing end as zeros, and does not give the variables' offsets.
+    """
     with path.open("rb") as file:
         try:
             return _end_of_values(_Header(file)) > path.stat().st_size
@@ -133,7 +142,7 @@ def is_cut_short(path: Path) -> bool:
 
 
 class _Header:
-    """Reads the fields of CDF-1, CDF-2 and CDF-5, which differ in their widths."""
+    """A reader of the header fields of CDF-1, CDF-2 and CDF-5, which differ in their widths."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -149,7 +158,7 @@ class _Header:
         return self.integer(self._count_bytes)
 
     def entries(self) -> Iterator[None]:
-        """Stops after the name of each entry in a list of dimensions, attributes or variables."""
+        """Go through a list of dimensions, attributes or variables, pausing after each entry's name."""
         self.integer(4)  # which of the three it is
         for _ in range(self.count()):
             self._skip(self.count())

@@ -1,4 +1,4 @@
-"""Recognising the dimensions of a file's variables, under the names that ERA5's many deliveries give them."""
+"""Recognise a file's variables and their dimensions, under the names that ERA5's many distributions give them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -26,7 +26,7 @@ _FIELD_KEYS = ("cfVarName", "paramId", "typeOfLevel", "level", "number", "validi
 
 
 class Layout:
-    """The axes of one dataset."""
+    """The grid, time, level and ensemble axes of one xarray dataset."""
 
     def __init__(self, source: Source, index: int, dataset: xr.Dataset, lat: xr.Variable, lon: xr.Variable) -> None:
         self.source, self.index, self.dataset = source, index, dataset
@@ -43,7 +43,7 @@ class Layout:
         self.messages = _grib_inventory(source) if source.format == "grib" else None
 
     def variables(self) -> Iterator[tuple[str, Hashable]]:
-        """The long and the stored name of each field on the grid."""
+        """Yield the long name and the stored name of each variable on the grid."""
         for stored_name, variable in self.dataset.data_vars.items():
             name = names.long_name(str(stored_name))
             if set(self.grid_dims) <= set(variable.dims) and not name.startswith(names.CLOCK_PREFIXES):
@@ -51,7 +51,7 @@ class Layout:
                 yield "geopotential_at_surface" if at_surface else name, stored_name
 
     def off_grid(self) -> list[str]:
-        """The variables that vary, but not over the grid, except those that describe an axis."""
+        """Name the variables that are not on the grid, except scalars and those that describe an axis."""
         stored = self.dataset.variables
         of_axes = {*TIMES, *LEVELS, *MEMBERS, *LATITUDES, *LONGITUDES, "expver"}
         of_axes |= {str(variable.attrs.get("bounds")) for variable in stored.values()}
@@ -63,6 +63,7 @@ class Layout:
         ]
 
     def piece(self, name: str, stored_name: Hashable, member: int | None) -> Piece:
+        """Check a variable's dimensions, and return the `Piece` that reads it."""
         variable = self.dataset.variables[stored_name]
         if self.messages and (place := self.messages["conflicts"].get(str(stored_name))):
             raise ShardwiseError(
@@ -123,7 +124,7 @@ class Layout:
         return axis.values if conversion[0] == 1 else (axis.values.astype(np.float64) * conversion[0]).round(5)
 
     def _periods(self, name: str, stored_name: Hashable) -> list[float]:
-        """From GRIB's step ranges, or from CF's time bounds."""
+        """Return the hours that an accumulation's values cover, from GRIB's step ranges or CF's time bounds."""
         if self.messages:
             return self.messages["periods"].get(str(stored_name), [])
         stored = self.dataset.variables
@@ -186,7 +187,7 @@ class Layout:
         return levels
 
     def _pick_member(self, variable: xr.Variable, member: int | None) -> tuple[dict[Hashable, int], int | None]:
-        """The position to read along the ensemble's dimension, and that member's number."""
+        """Return the position to read along the ensemble's dimension, and that member's number."""
         dim = next((dim for dim in MEMBERS if dim in variable.dims), None)
         if dim is None:
             return {}, int(self.member.values) if self.member is not None and not self.member.ndim else None
@@ -194,11 +195,12 @@ class Layout:
         if len(numbers) == 1:
             return {dim: 0}, numbers[0]
         if member not in numbers:
-            raise members_error(self.source.label, numbers, member)
+            raise ensemble_error(self.source.label, numbers, member)
         return {dim: numbers.index(member)}, member
 
 
-def members_error(label: str, numbers: Iterable[int], member: int | None) -> ShardwiseError:
+def ensemble_error(label: str, numbers: Iterable[int], member: int | None) -> ShardwiseError:
+    """Return the error for an ensemble of which no member, or an absent one, was chosen."""
     unmet = "" if member is None else f", not {member}"
     listed = ", ".join(map(str, sorted(numbers)))
     return ShardwiseError(f"{label} holds the ensemble members {listed}{unmet}. Choose one with data.member.")
@@ -207,11 +209,11 @@ def members_error(label: str, numbers: Iterable[int], member: int | None) -> Sha
 def scan(
     source: Source, wanted: Callable[[str], bool], member: int | None, unused: list[str]
 ) -> tuple[list[Piece], set[str], str | None]:
-    """The wanted pieces of a source, the names of all its variables, and its recipe if it was generated.
+    """Return a source's wanted pieces, the names of all its variables, and its generator's settings, if any.
 
     Variables that are not on the grid are added to `unused`.
     """
-    pieces, found, recipe = [], set(), None
+    pieces, found, generator = [], set(), None
     with handles.reading(source) as datasets:
         for index, dataset in enumerate(datasets):
             lat, lon = _first(dataset, LATITUDES), _first(dataset, LONGITUDES)
@@ -220,12 +222,12 @@ def scan(
                 continue
             layout = Layout(source, index, dataset, lat, lon)
             unused += [name for name in layout.off_grid() if wanted(name)]
-            recipe = dataset.attrs.get(GENERATED)
+            generator = dataset.attrs.get(GENERATED)
             for name, stored_name in layout.variables():
                 found.add(name)
                 if wanted(name):
                     pieces.append(layout.piece(name, stored_name, member))
-    return pieces, found, recipe
+    return pieces, found, generator
 
 
 def _first(dataset: xr.Dataset, candidates: Iterable[str]) -> xr.Variable | None:
@@ -241,7 +243,7 @@ def _chunks(variable: xr.Variable) -> dict[Hashable, int]:
 
 
 class GribInventory(TypedDict):
-    """By cfgrib's name for a variable."""
+    """What a GRIB file's messages say and cfgrib drops, by cfgrib's name for each variable."""
 
     periods: dict[str, list[float]]
     """The hours that an accumulation's messages cover, each length once."""

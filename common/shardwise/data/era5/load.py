@@ -1,4 +1,4 @@
-"""From a path to a Record: choosing variables, levels and times."""
+"""Open a path as a `Record`, choosing its variables, levels and times."""
 
 import logging
 from collections import defaultdict
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from shardwise.data.era5 import handles, names, units
-from shardwise.data.era5.layout import members_error, scan
+from shardwise.data.era5.layout import ensemble_error, scan
 from shardwise.data.era5.pieces import Grid, Piece
 from shardwise.data.era5.precipitation import DAY, HOUR, Precipitation, by_period, refuse_running_totals, summed_name
 from shardwise.data.era5.record import Record
@@ -34,7 +34,7 @@ Variables = dict[str, Static | Series | Precipitation]
 
 @dataclass
 class Selection:
-    """The pieces that were asked for, on one grid."""
+    """The variables that were asked for, each as its pieces in the files, all on one grid."""
 
     label: str
     pieces: dict[str, list[Piece]]
@@ -42,7 +42,7 @@ class Selection:
     step_hours: int
     explicit: bool
     """Whether the variables were asked for by name."""
-    recipe: str | None
+    generator: str | None
 
 
 def open_record(
@@ -69,6 +69,7 @@ def open_record(
 def select(
     path: str | Path, step_hours: int = 6, variables: Sequence[str] | None = None, member: int | None = None
 ) -> Selection:
+    """Scan the files under `path`, and return the pieces of the variables asked for, or else of all."""
     if step_hours < 1:
         raise ShardwiseError(f"data.step_hours must be at least 1, not {step_hours}.")
     label = as_url(path) or str(path)
@@ -78,14 +79,14 @@ def select(
 
     asked = None if variables is None else {public(names.long_name(name)) for name in variables}
     pieces: dict[str, list[Piece]] = defaultdict(list)
-    available, recipes = set(), set()
+    available, generators = set(), set()
     off_grid: list[str] = []
     for source in find_sources(path):
-        scanned, found, recipe = scan(source, lambda name: asked is None or public(name) in asked, member, off_grid)
+        scanned, found, generator = scan(source, lambda name: asked is None or public(name) in asked, member, off_grid)
         for piece in scanned:
             pieces[piece.name].append(piece)
         available |= set(map(public, found))
-        recipes.add(recipe)
+        generators.add(generator)
     if not available:
         raise ShardwiseError(f"{label} has no variable on a grid of `latitude` and `longitude` (or `lat` and `lon`).")
     if asked is not None and (not asked or asked - available):
@@ -102,18 +103,21 @@ def select(
         report_unused({f"tp in {piece.source.label}" for piece in hourly}, f"the data have {summed_name(step_hours)}")
     chosen = {name: _one_member(pieces[name], member, label) for name in sorted(pieces)}
     grid = _one_grid([piece for group in chosen.values() for piece in group])
-    return Selection(label, chosen, grid, step_hours, asked is not None, recipes.pop() if len(recipes) == 1 else None)
+    return Selection(
+        label, chosen, grid, step_hours, asked is not None, generators.pop() if len(generators) == 1 else None
+    )
 
 
 def assemble(
     selection: Selection, levels: Sequence[int] | None = None, model_units: Mapping[str, str] | None = None
 ) -> Record:
+    """Join a selection's pieces into a `Record` of the times that all its variables have."""
     step = selection.step_hours * HOUR
     variables: Variables = {}
     without_units = set()
     changing = sum(pieces[0].kind != "static" for pieces in selection.pieces.values())
     for name, pieces in selection.pieces.items():
-        pieces = [replace(piece, sharers=max(1, changing)) for piece in pieces]
+        pieces = [replace(piece, cache_sharers=max(1, changing)) for piece in pieces]
         if levels is not None and pieces[0].kind == "atmospheric":
             pieces = _on_levels(pieces, levels)
         hourly = name == names.HOURLY_PRECIPITATION
@@ -130,7 +134,7 @@ def assemble(
         variables = _without_masked(variables, model_units)
     pressures = _one_level_set(variables)
     times = _times(variables, selection)
-    _report_idle_files(selection, times)
+    _report_unused_files(selection, times)
     for rain in _series(variables):
         if rain.name.startswith(names.HOURLY_PRECIPITATION):
             refuse_running_totals(rain, [times[0] - step, times[-1] - DAY])
@@ -144,7 +148,7 @@ def assemble(
     key = repr((VERSION, sources, members, in_units, pressures, selection.step_hours))
     on_levels = f", {len(pressures)} pressure level{'s' * (len(pressures) > 1)}" if pressures else ""
     description = (
-        f"{'a generated atmosphere (simulated, not real weather)' if selection.recipe else selection.label}: "
+        f"{'a generated atmosphere (simulated, not real weather)' if selection.generator else selection.label}: "
         f"{len(times)} times {selection.step_hours} h apart from {times[0].astype('datetime64[m]')} to "
         f"{times[-1].astype('datetime64[m]')}, grid {len(grid.lat)} x {len(grid.lon)}, "
         f"{len(variables)} variable{'s' * (len(variables) > 1)}{on_levels}"
@@ -163,12 +167,12 @@ def assemble(
         member=next((member for member in members if member is not None), None),
         without_units=without_units,
         checks=checks,
-        recipe=selection.recipe,
+        generator=selection.generator,
     )
 
 
-def _report_idle_files(selection: Selection, times: np.ndarray) -> None:
-    idle: set[str] = set()
+def _report_unused_files(selection: Selection, times: np.ndarray) -> None:
+    unused: set[str] = set()
     used: set[str] = set()
     for name, pieces in selection.pieces.items():
         for piece in pieces:
@@ -177,8 +181,8 @@ def _report_idle_files(selection: Selection, times: np.ndarray) -> None:
             has_one = (
                 axis is None or (times[times.searchsorted(axis.times).clip(max=len(times) - 1)] == axis.times).any()
             )
-            (used if has_one else idle).add(piece.source.label)
-    report_unused(idle - used, "no time that lies on a step and that the other variables have")
+            (used if has_one else unused).add(piece.source.label)
+    report_unused(unused - used, "no time that lies on a step and that the other variables have")
 
 
 def _series(variables: Variables) -> list[Series]:
@@ -187,7 +191,7 @@ def _series(variables: Variables) -> list[Series]:
 
 
 def _leave_out_padding(variables: Variables, selection: Selection) -> list[Callable[[], None]]:
-    """Shorten the variables' times, and return the check that nothing but padding was cut off."""
+    """Drop the all-NaN times at both ends, and return a later check that no data lay among them."""
     if not (changing := _series(variables)):
         return []
     before, after = find_padding(changing, selection.label)
@@ -210,12 +214,12 @@ def _leave_out_padding(variables: Variables, selection: Selection) -> list[Calla
 
 
 def _one_member(pieces: list[Piece], member: int | None, label: str) -> list[Piece]:
-    """An ensemble may come as a file for each member."""
+    """Keep the pieces of one ensemble member, when the members come as a file each."""
     numbers = {piece.member for piece in pieces if piece.member is not None}
     if pieces[0].kind == "static" or not numbers or (member is None and len(numbers) == 1):
         return pieces
     if member not in numbers:
-        raise members_error(label, numbers, member)
+        raise ensemble_error(label, numbers, member)
     return [piece for piece in pieces if piece.member in (member, None)]
 
 
@@ -251,7 +255,7 @@ def _one_level_set(variables: Variables) -> list[int]:
 
 
 def _stored_times(name: str, series: Series) -> np.ndarray:
-    """An archive pads an accumulation with empty fields until its first window is full; those times do not count."""
+    """Return a variable's times, without the empty ones that precede an accumulation's first full window."""
     times = series.times
     if name.startswith(ACCUMULATIONS):
         for index, time in enumerate(times[times <= times[0] + MAX_EMPTY_START]):
@@ -261,7 +265,10 @@ def _stored_times(name: str, series: Series) -> np.ndarray:
 
 
 def _without_masked(variables: Variables, model_units: Mapping[str, str] | None) -> Variables:
-    """A mask, as of land in sea-surface temperature, is there first and last. Any other NaN is a fault, found later."""
+    """Drop variables with NaN at the first and last time, as sea-surface temperature has over land.
+
+    Any other NaN is a fault, which the pass over all the values refuses.
+    """
     kept: Variables = {}
     for name, variable in variables.items():
         stored = variable.hourly if isinstance(variable, Precipitation) else variable
@@ -283,7 +290,7 @@ def _without_masked(variables: Variables, model_units: Mapping[str, str] | None)
 
 
 def _times(variables: Variables, selection: Selection) -> np.ndarray:
-    """The times, whole steps apart, that every variable has."""
+    """Return the times, whole steps apart, that every variable has."""
     step = selection.step_hours * HOUR
     axes = {name: _stored_times(name, v) for name, v in variables.items() if isinstance(v, Series)}
     summed = {name: v for name, v in variables.items() if isinstance(v, Precipitation)}

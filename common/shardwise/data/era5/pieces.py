@@ -1,4 +1,4 @@
-"""One variable of one file, read through a cache of decoded blocks."""
+"""Read one variable of one file, on a grid of fixed orientation, through a cache of decoded blocks."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _blocks: LRUCache[Hashable, np.ndarray] = LRUCache(CACHE_BYTES, getsizeof=lambda
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Ascending latitudes and longitudes in 0..360, and the rows and columns of the file at which they lie."""
+    """Ascending latitudes and longitudes in 0..360, with the file's row or column for each."""
 
     lat: np.ndarray
     lon: np.ndarray
@@ -31,6 +31,7 @@ class Grid:
 
     @classmethod
     def of(cls, lat: np.ndarray, lon: np.ndarray) -> "Grid":
+        """Return the grid of a file's coordinates, which may be in any order and range."""
         lat, rows = np.unique(lat.astype(np.float64).round(8), return_index=True)
         lon = lon.astype(np.float64) % 360
         # A column that closes the circle repeats the first, and is dropped.
@@ -39,12 +40,14 @@ class Grid:
         return cls(lat, lon[distinct], rows, columns[distinct])
 
     def matches(self, other: "Grid") -> bool:
+        """Return whether two grids have the same points."""
         return all(
             ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=TOLERANCE)
             for ours, theirs in ((self.lat, other.lat), (self.lon, other.lon))
         )
 
     def require_global(self, label: str) -> None:
+        """Refuse a regional grid. `label` names the data in the message."""
         if not self._is_global():
             raise ShardwiseError(
                 f"{label} has a regional grid ({self}), but GraphCast's mesh covers the globe. "
@@ -75,7 +78,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class TimeAxis:
-    """Shared by the variables of a file."""
+    """A file's times, which its variables share."""
 
     dim: Hashable | None
     times: np.ndarray
@@ -84,12 +87,15 @@ class TimeAxis:
     """Where the file has each of them."""
 
     def find(self, time: np.datetime64) -> int | None:
+        """Return the position of `time` in the file, or None."""
         index = self.times.searchsorted(time)
         return int(self.positions[index]) if index < len(self.times) and self.times[index] == time else None
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
+    """One variable of one file: where its values lie, and how to read them as float32 (levels, lat, lon)."""
+
     name: str
     kind: Kind
     attributes: dict[str, str]
@@ -109,7 +115,7 @@ class Piece:
     """The position along every other dimension."""
     chunks: dict[Hashable, int]
     states_units: bool
-    """Otherwise `attributes` has ERA5's."""
+    """Whether the file states units. Otherwise `attributes` has ERA5's."""
     resolution: float
     """The step between packed values, or zero."""
     periods: list[float]
@@ -117,12 +123,12 @@ class Piece:
     conversion: tuple[float, float] = (1.0, 0.0)
     """The scale and offset from the file's units to those in `attributes`."""
     stride: int = 1
-    """Only every so-manyth time is worth keeping, when the data are finer than the step."""
-    sharers: int = 1
+    """The number of stored times in a step. Of a decoded block, only the times one step apart are kept."""
+    cache_sharers: int = 1
     """How many variables are read in turn. A sample may need two blocks of each, which must all fit in the cache."""
 
     def read(self, position: int) -> np.ndarray:
-        """The field (levels or 1, lat, lon) at a position along the time axis. It belongs to the cache."""
+        """Return the field (levels or 1, lat, lon) at a position in time. It is cached, so do not change it."""
         length = self._block_length()
         chunk = self.chunks.get(self.time.dim, 1) if self.time else 1
         start = position - position % chunk % length
@@ -146,14 +152,14 @@ class Piece:
             _blocks[self, first] = block
 
     def _fields_ahead(self, position: int) -> int:
-        """A small field costs less than the call that reads it, so a pass in order takes several at once."""
+        """Return how many fields to decode: several when reading in order, as a call costs more than a field."""
         before = range(position - self.stride, -1, -self.stride)[:IN_ORDER]
         if self.kind == "static" or not all((self, earlier) in _blocks for earlier in before):
             return 1
         return min(AHEAD_FIELDS, AHEAD_BYTES // self._field_bytes(), self._block_length())
 
     def _level_span(self) -> range | list[int]:
-        """Levels that share chunks are read as one range, or a chunk would be decompressed for each."""
+        """Return the level positions to read: one range if they share chunks, to decompress each only once."""
         positions = sorted(self.levels.values()) or [0]
         return range(positions[0], positions[-1] + 1) if self.chunks.get(self.level_dim, 1) > 1 else positions
 
@@ -161,7 +167,7 @@ class Piece:
         return 4 * len(self._level_span()) * len(self.grid.lat) * len(self.grid.lon) * max(1, len(self.versions))
 
     def _block_length(self) -> int:
-        return max(1, min(MAX_BLOCK_BYTES, CACHE_BYTES // (2 * self.sharers + 1)) // self._field_bytes())
+        return max(1, min(MAX_BLOCK_BYTES, CACHE_BYTES // (2 * self.cache_sharers + 1)) // self._field_bytes())
 
     def _decode(self, times: slice, stride: int) -> np.ndarray:
         span = self._level_span()

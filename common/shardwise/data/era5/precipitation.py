@@ -1,4 +1,4 @@
-"""ERA5's hourly precipitation, summed over each step."""
+"""Sum ERA5's hourly precipitation over each step, and refuse running totals."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,11 +20,12 @@ REMEDY = "Take the differences between its times, or leave it out by listing the
 
 
 def summed_name(step_hours: int) -> str:
+    """Return the name of precipitation that is summed over a step, such as total_precipitation_6hr."""
     return f"{names.HOURLY_PRECIPITATION}_{step_hours}hr"
 
 
 def by_period(pieces: list[Piece], step_hours: int) -> list[Piece]:
-    """Refuse an accumulation that its files say is a running total. Sums over a step are named as such."""
+    """Check the accumulation periods that the files state, and rename tp if it is already summed over a step."""
     periods = sorted({hours for piece in pieces for hours in piece.periods})
     longest = max(pieces, key=lambda piece: max(piece.periods, default=0))
     place = f"{longest.name} in {longest.source.label}"
@@ -72,7 +73,7 @@ def refuse_running_totals(rain: Series, starts: Iterable[np.datetime64]) -> None
 
 
 class Precipitation:
-    """A stored value is what fell in the hour up to its time, so the sum at 06:00 takes 01:00 to 06:00."""
+    """Hourly precipitation summed over a step. A value covers the hour before it, so 06:00 sums 01:00 to 06:00."""
 
     kind: Kind = "surface"
 
@@ -81,11 +82,12 @@ class Precipitation:
         self.attributes = hourly.attributes | {"long_name": f"Total precipitation over {step_hours} hours"}
 
     def at(self, time: np.datetime64) -> np.ndarray:
+        """Return the sum over the step that ends at `time`."""
         hours = [self.hourly.at(time - back * HOUR) for back in range(self.step_hours)]
         return np.asarray(np.sum(hours, axis=0, dtype=np.float64), dtype=np.float32)
 
     def complete(self, times: np.ndarray, hours: np.ndarray) -> np.ndarray:
-        """Those of `times` whose window lies in `hours`. Only the record's ends, or a gap, excuse the others."""
+        """Return the `times` whose step has all its `hours`. Refuse hours missing except at an end or a gap."""
         windows = times[:, None] - np.arange(self.step_hours)[::-1] * HOUR
         following = hours.searchsorted(windows).clip(max=len(hours) - 1)
         absent = hours[following] != windows

@@ -1,4 +1,4 @@
-"""A weather record in one layout, whatever the files that hold it."""
+"""`Record`: a weather data set in one layout, whichever files hold it."""
 
 import logging
 from collections.abc import Buffer, Callable, Iterator, Mapping, Sequence
@@ -19,10 +19,12 @@ logger = logging.getLogger(__name__)
 
 Kind = Literal["surface", "atmospheric", "static"]
 Observer = Callable[[str, int, np.ndarray], None]
-"""Is shown a variable's name, a time's index and the field."""
+"""A callback for each field of the pass over all values: the variable's name, the time's index and the field."""
 
 
 class Variable(Protocol):
+    """One variable of a record, read one time at a time."""
+
     @property
     def kind(self) -> Kind: ...
 
@@ -30,12 +32,12 @@ class Variable(Protocol):
     def attributes(self) -> Mapping[str, str]: ...
 
     def at(self, time: np.datetime64) -> np.ndarray:
-        """A new float32 array (levels or 1, lat, lon), with NaN where the files have no value."""
+        """Return a new float32 array (levels or 1, lat, lon), with NaN where the files have no value."""
 
 
 @dataclass(eq=False)
 class Record:
-    """Variables under WeatherBench2's long names, read on demand. It may be forked or pickled."""
+    """A weather data set with WeatherBench2's variable names, read on demand. It may be forked or pickled."""
 
     lat: np.ndarray
     """Degrees north, ascending, float64."""
@@ -55,28 +57,31 @@ class Record:
     without_units: set[str]
     """The variables whose files state no units, so that ERA5's are assumed."""
     checks: list[Callable[[], None]]
-    """Those that read too much to be made on opening. They go with a pass over all the values."""
-    recipe: str | None = None
-    """For generated data, what they were generated from."""
+    """Checks that read too much to be made on opening. They run with the pass over all the values."""
+    generator: str | None = None
+    """For generated data, the generator's version and settings."""
 
     @property
     def surface(self) -> list[str]:
+        """The sorted names of the variables that change with time and have no levels."""
         return self._names("surface")
 
     @property
     def atmospheric(self) -> list[str]:
+        """The sorted names of the variables on pressure levels."""
         return self._names("atmospheric")
 
     @property
     def static(self) -> list[str]:
+        """The sorted names of the variables that do not change with time."""
         return self._names("static")
 
     def attributes(self, name: str) -> dict[str, str]:
-        """`long_name`, `units` and, where CF has one, `standard_name`."""
+        """Return a variable's `long_name`, `units` and, where CF has one, `standard_name`."""
         return dict(self.variables[name].attributes)
 
     def read(self, name: str, time_index: int) -> np.ndarray:
-        """A new, finite float32 array (levels or 1, lat, lon) in physical units. Statics ignore `time_index`."""
+        """Return a new float32 array (levels or 1, lat, lon), or refuse its NaN. Statics ignore `time_index`."""
         variable = self.variables[name]
         time = self.times[0 if variable.kind == "static" else time_index]
         field = variable.at(time)
@@ -90,30 +95,30 @@ class Record:
 
     @cached_property
     def cache_key(self) -> str:
-        """Changes when the values do. A server tells of no chunk's change, so a few fields stand in there."""
+        """A key that changes with the files. A server does not report changed chunks, so a few fields are hashed."""
         remote = any("://" in source.location for source in self.sources)
-        return self.selection_key + (self.outline if remote else "")
+        return self.selection_key + (self.sampled_hash if remote else "")
 
     @property
     def is_simulated(self) -> bool:
         """Whether this is the cache's own generated file. A copy keeps the attribute, but may have been edited."""
-        own = (cache_folder() / f"era5/{self.recipe}.nc").resolve()
+        own = (cache_folder() / f"era5/{self.generator}.nc").resolve()
         return [source.location for source in self.sources] == [str(own)]
 
     @property
     def fingerprint(self) -> str:
-        """That of every variable."""
+        """The `fingerprint_of` all the variables."""
         return self.fingerprint_of(sorted(self.variables))
 
     def fingerprint_of(self, names: Sequence[str], observe: Observer | None = None) -> str:
-        """The same for the same values, under any path, in any layout and on any machine.
+        """Return a hash of some variables' values, equal under any path, in any layout and on any machine.
 
         It takes a pass over all the values, which refuses any NaN and is remembered while the files are untouched.
         With `observe`, the pass is made in any case.
         """
         measured = fingerprint(self._contents(names, observe)) if observe else None
         if self.is_simulated:  # its values depend on the machine's rounding
-            return self.outline
+            return self.sampled_hash
         key = ("weather", self.cache_key, list(names))
         return remembered(key, lambda: measured or fingerprint(self._contents(names, None)))
 
@@ -134,13 +139,15 @@ class Record:
                 yield np.ascontiguousarray(field, "<f4").data
 
     @cached_property
-    def outline(self) -> str:
+    def sampled_hash(self) -> str:
         """A hash of the names, the coordinates, and the first and last fields. It was format 1's fingerprint."""
-        digest = xxhash.xxh3_64(repr((self.recipe, self.surface, self.atmospheric, self.static, self.levels)).encode())
+        digest = xxhash.xxh3_64(
+            repr((self.generator, self.surface, self.atmospheric, self.static, self.levels)).encode()
+        )
         for axis in (self.lat * 1000, self.lon * 1000):
             digest.update(np.rint(axis).astype("<i8").tobytes())
         digest.update(self.times.astype("<i8").tobytes())
-        if self.recipe is None:  # generated values depend on the machine's rounding
+        if self.generator is None:  # generated values depend on the machine's rounding
             for name in sorted(self.variables):
                 for time in self.times[[0, -1]]:
                     digest.update(self.variables[name].at(time).astype("<f4").tobytes())

@@ -1,4 +1,4 @@
-"""A variable joined from its pieces in several files."""
+"""Join a variable's pieces from several files along time and levels, and find the empty times that pad it."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -26,6 +26,8 @@ def probes(count: int) -> list[int]:
 
 
 class Static:
+    """A variable that does not change with time. All the copies that the files hold must agree."""
+
     kind: Kind = "static"
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
@@ -44,16 +46,19 @@ class Static:
                 raise _conflict(first, other, "values")
 
     def at(self, time: np.datetime64) -> np.ndarray:
+        """Return a copy of the field, whatever the time."""
         return self.piece.read(self.position).copy()
 
 
 class Span(NamedTuple):
+    """A piece with its time axis."""
+
     piece: Piece
     axis: TimeAxis
 
 
 class Timeline:
-    """Pieces with the same levels, one after another in time."""
+    """A variable's pieces that have the same levels, in order of time."""
 
     def __init__(self, pieces: Iterable[Piece], step: np.timedelta64) -> None:
         spans = [Span(replace(piece, stride=_stride(piece.time, step)), piece.time) for piece in pieces if piece.time]
@@ -64,12 +69,13 @@ class Timeline:
             self.at(start)  # overlapping files that have nothing in common are refused at once
 
     def times(self) -> np.ndarray:
+        """Return the times that any piece has, ascending."""
         if len(self.spans) == 1:
             return self.spans[0].axis.times
         return np.unique(np.concatenate([span.axis.times for span in self.spans]))
 
     def at(self, time: np.datetime64) -> np.ndarray:
-        """Files may overlap, where they agree."""
+        """Return the field at `time`. Refuse files that overlap there and disagree."""
         (first, field), *others = (
             (piece, piece.read(position))
             for piece, axis in (self.spans[i] for i in np.flatnonzero((self.starts <= time) & (time <= self.ends)))
@@ -81,7 +87,7 @@ class Timeline:
         return field
 
     def check_sizes(self) -> None:
-        """Files that state no units must have values of the same size as the others."""
+        """Refuse a file without stated units whose values differ in magnitude from its neighbour's."""
         if len(self.spans) == 1 or all(piece.states_units for piece, _ in self.spans):
             return
         middles = ((piece, piece.read(int(axis.positions[len(axis.positions) // 2]))) for piece, axis in self.spans)
@@ -122,22 +128,26 @@ class Series:
 
     @cached_property
     def times(self) -> np.ndarray:
+        """The times at which every level has a field, ascending."""
         return shared_times(timeline.times() for timeline in self.timelines)
 
     def has(self, time: np.datetime64) -> bool:
+        """Return whether `time` is among `times`."""
         return bool((self.times[self.times.searchsorted(time) :][:1] == time).any())
 
     def at(self, time: np.datetime64) -> np.ndarray:
+        """Return a new array (levels or 1, lat, lon), by ascending pressure."""
         field = np.concatenate([timeline.at(time) for timeline in self.timelines])
         return field if self.order is None else field[self.order]
 
 
 def shared_times(axes: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the times that all the axes have."""
     return reduce(lambda a, b: a if np.array_equal(a, b) else np.intersect1d(a, b, assume_unique=True), axes)
 
 
 def join(pieces: Sequence[Piece], step: np.timedelta64, model_units: str = units.UNKNOWN) -> Static | Series:
-    """In the units of a model, or else of the files, or ERA5's where the files differ."""
+    """Join a variable's pieces, converted to `model_units` if given, or to ERA5's if the files' units differ."""
     for one, other in pairwise(pieces):
         if one.kind != other.kind:
             raise _conflict(one, other, f"dimensions ({one.kind}; {other.kind})")
@@ -201,7 +211,10 @@ def _conflict(one: Piece, other: Piece, what: str) -> ShardwiseError:
 
 
 def find_padding(variables: Sequence[Series], label: str) -> tuple[np.ndarray, np.ndarray]:
-    """The times before and after the data at which every variable is all NaN. Bisected, since there may be decades."""
+    """Return the times before and after the data at which every variable is all NaN.
+
+    Archives such as ARCO-ERA5 have decades of them, so the ends are found by bisection.
+    """
     times = reduce(np.union1d, (series.times for series in variables))
 
     def filled(index: int) -> bool:
@@ -219,7 +232,7 @@ def find_padding(variables: Sequence[Series], label: str) -> tuple[np.ndarray, n
 
 
 def require_empty(variables: Sequence[Series], padding: Iterable[np.datetime64], label: str) -> None:
-    """Bisection takes a hole in the data for their end, if it meets one."""
+    """Refuse values among the times taken for padding: bisection can mistake a hole for the end of the data."""
     for time in padding:
         if not _is_empty(variables, time):
             raise ShardwiseError(

@@ -1,4 +1,4 @@
-"""Finding the files and stores under a path, by their contents: the CDS has delivered zips that are named .nc."""
+"""Find the weather files and Zarr stores under a path. Contents decide, since the CDS has sent zips named .nc."""
 
 import os
 import shutil
@@ -31,6 +31,8 @@ GRIB_INDEX = ".idx"  # cfgrib leaves these beside the files that it opens
 
 
 class Source(NamedTuple):
+    """One NetCDF file, GRIB file or Zarr store."""
+
     location: str
     format: Format
     label: str
@@ -40,6 +42,7 @@ class Source(NamedTuple):
 
 
 def find_sources(path: str | Path) -> list[Source]:
+    """Return the sources at a path or URL, unpacking zips into the cache. Other files are named in a warning."""
     if url := as_url(path):
         return [Source(url, "zarr", url, _remote_stamp(url))]
     root = Path(path).expanduser()
@@ -57,6 +60,7 @@ def find_sources(path: str | Path) -> list[Source]:
 
 
 def as_url(path: str | Path) -> str | None:
+    """Return `path` as a URL that fsspec can open, or None if it is local."""
     scheme, separator, rest = str(path).partition(":/")  # a Path keeps only one of a URL's two slashes
     if not (separator and scheme.isalnum() and len(scheme) > 1):
         return None
@@ -83,7 +87,7 @@ def _walk(path: Path, unused: list[str], above: tuple[Path, ...] = ()) -> Iterat
         elif signature == ZIP_SIGNATURE:
             yield from _unzip(path, unused)
         else:
-            _pass_over(path, str(path), unused)
+            _skip_file(path, str(path), unused)
 
 
 def _is_group(folder: Path) -> bool:
@@ -91,7 +95,7 @@ def _is_group(folder: Path) -> bool:
     return (folder / ".zgroup").exists() or (metadata.exists() and b'"shape"' not in metadata.read_bytes())
 
 
-def _pass_over(path: Path, label: str, unused: list[str]) -> None:
+def _skip_file(path: Path, label: str, unused: list[str]) -> None:
     if path.suffix.lower() in DATA_SUFFIXES:
         raise ShardwiseError(
             f"{label} is not NetCDF, GRIB or a zip of them. If its download failed, repeat or remove it."
@@ -101,7 +105,7 @@ def _pass_over(path: Path, label: str, unused: list[str]) -> None:
 
 
 def _remote_stamp(url: str) -> str:
-    """What the server says of the store's metadata, such as its ETag. Asking after every chunk would take hours."""
+    """Return the size, ETag and date of a remote store's metadata. Asking for every chunk's would take hours."""
     import fsspec
 
     for marker in (".zmetadata", "zarr.json"):
@@ -113,7 +117,7 @@ def _remote_stamp(url: str) -> str:
 
 
 def _unzip(path: Path, unused: list[str]) -> Iterator[Source]:
-    """Compressed members cannot be read in random order, so they are unpacked into the cache, once."""
+    """Yield a zip's members, unpacked once into the cache, since compressed ones cannot be read in random order."""
     state = stamp([path])
     try:
         with zipfile.ZipFile(path) as archive:
@@ -127,7 +131,7 @@ def _unzip(path: Path, unused: list[str]) -> Iterator[Source]:
                     copy = _unpack(archive, member, f"era5/unzipped/{state}-{index}")
                     yield Source(str(copy), SIGNATURES[signature], f"{member.filename} in {path}", state)
                 else:
-                    _pass_over(name, str(path / member.filename.lstrip("/")), unused)
+                    _skip_file(name, str(path / member.filename.lstrip("/")), unused)
     except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise ShardwiseError(f"{path} cannot be unzipped ({error}). If its download failed, repeat it.") from error
 

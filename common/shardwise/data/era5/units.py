@@ -1,4 +1,4 @@
-"""Units in their usual spellings, conversions between them, and whether values can be in them."""
+"""Parse and convert units in their usual spellings, and check that values have a magnitude that suits them."""
 
 import math
 import re
@@ -10,7 +10,7 @@ UNKNOWN = "unknown"
 
 
 class Unit(NamedTuple):
-    """A value in SI units is `scale` x value + `offset`."""
+    """A unit, defined by its SI value: `scale` x value + `offset`."""
 
     scale: float
     powers: tuple[int, ...] = (0, 0, 0, 0, 0)
@@ -63,7 +63,7 @@ _SIZES = {"Pa": (2e4, 2e5), "K": (150, 400), "m2 s-2": (2e3, 1e6), "kg kg-1": (0
 
 
 def conversion(given: str, wanted: str, name: str = "") -> tuple[float, float] | None:
-    """The scale and offset that turn the variable `name` from `given` units into `wanted` ones, if any do."""
+    """Return the scale and offset from `given` to `wanted` units for the variable `name`, or None."""
     if _plain(given) == _plain(wanted):
         return 1.0, 0.0
     source, target = _parse(given), _parse(wanted)
@@ -79,12 +79,12 @@ def conversion(given: str, wanted: str, name: str = "") -> tuple[float, float] |
 
 
 def size(mean: np.ndarray | list[float], stddev: np.ndarray | list[float]) -> float:
-    """The root mean square over all levels. A spread of exactly one stands for that of a constant field."""
+    """Return the root mean square over all levels. A `stddev` of exactly 1 marks a constant field, and counts as 0."""
     return float(np.sqrt(np.mean(np.square(mean) + np.square(np.where(np.equal(stddev, 1), 0, stddev)))))
 
 
 def can_be_in(units: str, name: str, root_mean_square: float) -> bool:
-    """Whether a variable of that size can be in ERA5's `units`, which are assumed where a file states none."""
+    """Return whether a variable of that magnitude can be in ERA5's `units`, assumed where a file states none."""
     if units not in _SIZES or (units == "m" and not name.startswith("total_precipitation")):
         return True
     return _SIZES[units][0] <= root_mean_square <= _SIZES[units][1]
@@ -93,7 +93,7 @@ def can_be_in(units: str, name: str, root_mean_square: float) -> bool:
 def differ_in_size(
     name: str, field: np.ndarray, mean: np.ndarray | list[float], stddev: np.ndarray | list[float]
 ) -> bool:
-    """Whether a field is too large or too small to be in the same units as statistics by level. Weather never is."""
+    """Return whether a field is further in magnitude from statistics by level than weather can explain."""
     ours, theirs = float(np.sqrt(np.mean(np.square(field, dtype=np.float64)))), size(mean, stddev)
     if not (ours > 0 and theirs > 0):
         return False

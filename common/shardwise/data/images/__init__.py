@@ -1,4 +1,4 @@
-"""Labelled images: the user's files, MNIST or CIFAR-10, or generated patterns; and their transform by the batch."""
+"""Labelled images from the user's files, MNIST, CIFAR-10 or a generator, and their transform into a model's input."""
 
 from shardwise.data.images.load import Images, load_images
 from shardwise.data.images.transform import ImageFormat, Transform

@@ -1,4 +1,4 @@
-"""CIFAR-10's "python version", packed or not. Its batches are pickles, which are read without running anything."""
+"""Read CIFAR-10's "python version", packed or not. Its pickles are read without running any code from them."""
 
 import pickle
 import re
@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Part, Source
+from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Source, SplitData
 from shardwise.data.reading import unreadable
 from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
@@ -22,7 +22,7 @@ _ARRAY_CONSTRUCTOR = re.compile(r"numpy\.(ndarray|dtype|_?core\.multiarray\._rec
 
 
 def batch_source(files: list[Path]) -> Source:
-    """`files` lie in one folder, and have some of `NAMES`."""
+    """Return the source for unpacked batches. `files` lie in one folder, and have some of `NAMES`."""
 
     def load(path: Path) -> dict[str, Any]:
         try:
@@ -35,6 +35,8 @@ def batch_source(files: list[Path]) -> Source:
 
 
 def archive_source(path: Path) -> Source:
+    """Return the source for CIFAR-10's tar archive, which is read without being unpacked."""
+
     def read() -> Contents:
         batches = {}
         try:
@@ -58,7 +60,7 @@ def _contents(batches: dict[str, dict[str, Any]], origin: Path) -> Contents:
     parts = {}
     for split, names in BATCHES.items():
         images, labels = zip(*(_arrays(batches[name], origin / name) for name in names), strict=True)
-        parts[split] = Part(np.concatenate(images), np.concatenate(labels), origin)
+        parts[split] = SplitData(np.concatenate(images), np.concatenate(labels), origin)
     classes = batches[META].get("label_names")
     if not isinstance(classes, list):
         raise ShardwiseError(f"{origin / META} does not name the classes.")
@@ -88,8 +90,8 @@ def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-class _Inert:
-    """Stands in for NumPy's constructors, which trust their arguments. It keeps an array's raw state."""
+class _ArrayState:
+    """A replacement for NumPy's constructors, which trust their arguments. It only keeps an array's pickled state."""
 
     def __init__(self, *arguments: object) -> None:
         self.state: object = None
@@ -99,7 +101,7 @@ class _Inert:
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[_Inert]:
+    def find_class(self, module: str, name: str) -> type[_ArrayState]:
         if not _ARRAY_CONSTRUCTOR.fullmatch(f"{module}.{name}"):
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are read")
-        return _Inert
+        return _ArrayState

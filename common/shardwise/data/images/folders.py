@@ -1,11 +1,11 @@
-"""Folders of class folders: under train/, val/ and test/, or directly."""
+"""Read images that lie in a folder for each class, either directly or under train/, val/ and test/."""
 
 import os
 from pathlib import Path
 
 import numpy as np
 
-from shardwise.data.images.source import Contents, Files, Part, Source, class_key, unseen_class
+from shardwise.data.images.source import Contents, Files, Source, SplitData, class_key, unseen_class
 from shardwise.data.listing import prefix, subfolders
 from shardwise.data.splits import USUAL_NAMES, Split, by_split, other_words, split_of
 from shardwise.errors import ShardwiseError
@@ -17,7 +17,7 @@ ADVICE = (
 
 
 def folder_source(root: Path, images: list[str]) -> Source:
-    """`images` are all those under `root`."""
+    """Return the source for a folder of class folders. `images` are all the image files under `root`."""
     folders = {split: _unwrapped(folder) for split, folder in _split_folders(root, images).items()}
     found = {split: _by_class(folder, images) for split, folder in folders.items()}
     classes: dict[str, str] = {}
@@ -30,7 +30,7 @@ def folder_source(root: Path, images: list[str]) -> Source:
             raise unseen_class(folders[split], unseen[0], folders["train"])
         files = [file for files in by_class.values() for file in files]
         own = np.array([numbers[class_key(name)] for name in by_class], np.int64)
-        parts[split] = Part(Files(files), np.repeat(own, [*map(len, by_class.values())]), folders[split])
+        parts[split] = SplitData(Files(files), np.repeat(own, [*map(len, by_class.values())]), folders[split])
         used += files
     contents = Contents(list(classes.values()), parts)
     return Source(used, lambda: contents, can_stream=True)
@@ -66,7 +66,7 @@ def _is_usual(name: str) -> bool:
 
 
 def _inner_folders(root: Path, images: list[str]) -> dict[str, set[str]]:
-    """For each folder in `root` that has images: the folders within it, or within its namesake, that hold them."""
+    """Map each folder in `root` to its subfolders that hold images, looking through a doubled train/train/."""
     held: dict[str, set[str]] = {}
     start = prefix(root)
     for folder in dict.fromkeys(image.rpartition(os.sep)[0] for image in images):
@@ -77,7 +77,7 @@ def _inner_folders(root: Path, images: list[str]) -> dict[str, set[str]]:
 
 
 def _is_split(name: str, held: dict[str, set[str]]) -> bool:
-    """A name that says more, as seg_train and test_tube do, needs a like name or the same classes beside it."""
+    """Return whether a folder is a split. Names like seg_train and test_tube need a matching split beside them."""
     if not (split := split_of(name)):
         return False
     if not (words := other_words(name)):
@@ -90,7 +90,7 @@ def _is_split(name: str, held: dict[str, set[str]]) -> bool:
 
 
 def _are_alike(one: set[str], other: set[str]) -> bool:
-    """Whether two folders seem to hold the same classes."""
+    """Return whether two folders seem to hold the same classes."""
     fewer, more = sorted((len(one), len(other)))
     return more > 1 and 2 * len(one & other) > fewer
 

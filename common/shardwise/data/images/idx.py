@@ -1,4 +1,4 @@
-"""MNIST's IDX files, gzipped or not."""
+"""Read MNIST's IDX files, gzipped or not."""
 
 import gzip
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Part, Source, numbered_classes
+from shardwise.data.images.source import MAX_ARRAY_BYTES, Contents, Source, SplitData, numbered_classes
 from shardwise.data.reading import unreadable
 from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
@@ -22,11 +22,12 @@ _STEMS: dict[Split, str] = {"train": "train", "test": "(t10k|test)"}
 
 
 def is_idx(path: Path) -> bool:
+    """Return whether a file is named as MNIST's are."""
     return bool(_NAME.search(path.name))
 
 
 def idx_source(files: list[Path]) -> Source:
-    """`files` lie in one folder."""
+    """Return the source for the IDX files of one folder."""
     pairs = {
         split: (_one(files, f"{stem}-images"), _one(files, f"{stem}-labels"))
         for split, stem in _STEMS.items()
@@ -44,7 +45,7 @@ def idx_source(files: list[Path]) -> Source:
 
 
 def image_blocks(path: Path) -> Iterator[np.ndarray]:
-    """uint8 [N,1,H,W], a few megabytes at a time."""
+    """Yield an IDX file's images as uint8 [N,1,H,W], a few megabytes at a time."""
     return (block[:, None] for block in _blocks(path, dimensions=3))
 
 
@@ -57,15 +58,15 @@ def _one(files: list[Path], stem: str) -> Path:
     return found[0]  # torchvision keeps the packed file beside the unpacked one
 
 
-def _read_part(image_file: Path, label_file: Path) -> Part:
+def _read_part(image_file: Path, label_file: Path) -> SplitData:
     images, labels = _joined(image_blocks(image_file)), _joined(_blocks(label_file, dimensions=1))
     if len(images) != len(labels):
         raise ShardwiseError(f"{image_file} has {len(images):,} images, but {label_file} has {len(labels):,} labels.")
-    return Part(images, labels.astype(np.int64), label_file)
+    return SplitData(images, labels.astype(np.int64), label_file)
 
 
 def _joined(blocks: Iterator[np.ndarray]) -> np.ndarray:
-    """A bytearray grows in place, where np.concatenate would hold all twice."""
+    """Concatenate blocks in a bytearray, which grows in place where np.concatenate would hold all twice."""
     first = next(blocks)
     data = bytearray(first.data)
     for block in blocks:

@@ -1,4 +1,4 @@
-"""Telling from the names of its files which layout a path has."""
+"""Tell from the names of its files whether a path holds class folders, Parquet, IDX or CIFAR-10's batches."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from shardwise.data.images.idx import idx_source, is_idx
 from shardwise.data.images.parquet import parquet_source
 from shardwise.data.images.pixels import is_image
 from shardwise.data.images.source import Source
-from shardwise.data.images.stock import Stock
+from shardwise.data.images.stock import StandardSet
 from shardwise.data.listing import report_unused, unused, walk
 from shardwise.data.reading import is_parquet
 from shardwise.data.splits import by_split, usual_split
@@ -21,7 +21,8 @@ MAX_FILES = 2_000_000  # every rank lists them all
 LAYOUTS = "a folder of class folders, of Parquet files, of MNIST's IDX files or of CIFAR-10's batches"
 
 
-def find_source(path: Path, stock: Stock) -> Source:
+def find_source(path: Path, stock: StandardSet) -> Source:
+    """Return the source for the images at `path`, and warn of the files that it leaves out."""
     if not path.exists():
         raise ShardwiseError(f"data.path {path} does not exist.")
     if not path.is_dir():
@@ -38,7 +39,7 @@ def find_source(path: Path, stock: Stock) -> Source:
     return source
 
 
-def _folder_source(path: Path, files: list[str], stock: Stock) -> Source:
+def _folder_source(path: Path, files: list[str], stock: StandardSet) -> Source:
     images = list(filter(is_image, files))
     others = [Path(file) for file in filterfalse(is_image, files)]
     if source := _torchvision_source(path, others, stock):
@@ -65,8 +66,8 @@ def _single_file(path: Path) -> Source:
     raise ShardwiseError(f"data.path {path} is neither a Parquet file nor {cifar.ARCHIVE}. Give {LAYOUTS}.")
 
 
-def _torchvision_source(root: Path, files: list[Path], stock: Stock) -> Source | None:
-    """One root often holds several of torchvision's sets. The recipe's own is then the one meant."""
+def _torchvision_source(root: Path, files: list[Path], stock: StandardSet) -> Source | None:
+    """Return the source for IDX or CIFAR files, if any. Of several sets, the recipe's own is chosen."""
     idx = _by_folder(filter(is_idx, files))
     batches = _by_folder(file for file in files if file.name in cifar.NAMES)
     cifars = [*batches] or [file for file in files if file.name == cifar.ARCHIVE]

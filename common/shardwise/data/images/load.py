@@ -1,4 +1,4 @@
-"""From the options to the training, validation and test images."""
+"""Load the training, validation and test images that the options describe, or unlabelled images to classify."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,9 +11,17 @@ from torch.utils.data import TensorDataset
 from shardwise.data.images.idx import image_blocks, is_idx
 from shardwise.data.images.layout import find_source
 from shardwise.data.images.parquet import Rows
-from shardwise.data.images.pixels import Encoded, Whites, decode, fit_arrays, is_image, kept_side, prediction_whites
-from shardwise.data.images.stock import STOCKS, download, generate
-from shardwise.data.images.store import Streamed, prepare
+from shardwise.data.images.pixels import (
+    Encoded,
+    WhiteLevels,
+    decode,
+    fit_arrays,
+    is_image,
+    prediction_whites,
+    stored_side,
+)
+from shardwise.data.images.stock import STANDARD_SETS, download, generate
+from shardwise.data.images.store import StreamedImages, prepare
 from shardwise.data.images.transform import ImageFormat
 from shardwise.data.listing import report_ignored_option, report_unused, unused, walk
 from shardwise.data.reading import is_parquet
@@ -29,11 +37,11 @@ TEST_FRACTION = 0.1
 
 @dataclass(frozen=True)
 class Images:
-    """Three sets of (uint8 image [C,H,W], int64 label, int64 number of the sample within its set)."""
+    """Three data sets of (uint8 image [C,H,W], int64 label, int64 index of the sample in its set)."""
 
-    train: TensorDataset | Streamed
-    validation: TensorDataset | Streamed
-    test: TensorDataset | Streamed
+    train: TensorDataset | StreamedImages
+    validation: TensorDataset | StreamedImages
+    test: TensorDataset | StreamedImages
     classes: list[str]
     workers: int
     """For the DataLoader: 0 when the images are in memory."""
@@ -44,11 +52,12 @@ class Images:
 
 
 def load_images(config: ImageConfig, stock: Literal["mnist", "cifar10"], format: ImageFormat) -> Images:
-    """Every rank calls this. `stock` is what to download, or to imitate, when there is no path.
+    """Read, download or generate images. Every rank calls this.
 
-    The scale of images of more than 8 bits is written into `format.whites`, so that it is exported with the model.
+    Without a path, `stock` names the set to download, or whose size to imitate. The white level of images of more than
+    8 bits is written into `format.whites`, so that it is exported with the model.
     """
-    own = STOCKS[stock]
+    own = STANDARD_SETS[stock]
     if config.path is None and config.generated_train_samples is not None:
         origin, side = "Images generated from patterns", min(own.side, format.size)
         prepared = generate(config.generated_train_samples, config.generated_test_samples, format.channels, side)
@@ -100,7 +109,7 @@ def _default_workers() -> int:
 
 
 def choose_rows(labels: dict[Split, np.ndarray], validation_fraction: float) -> dict[Split, tuple[Split, np.ndarray]]:
-    """For each of the three splits: the source's split that its images come from, and their rows there."""
+    """Return each split's origin among the source's splits, and its rows there. Missing splits are held out."""
     chosen = {split: (split, np.arange(len(values))) for split, values in labels.items()}
     if "test" not in chosen and "validation" in chosen:  # ImageNet's custom: results are reported on val/
         chosen["test"] = chosen.pop("validation")
@@ -117,7 +126,7 @@ def choose_rows(labels: dict[Split, np.ndarray], validation_fraction: float) -> 
 
 
 def _hold_out(labels: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask over the same share of each class, which never takes a class's last image."""
+    """Return a mask that selects the same share of each class, and never a class's last image."""
     # NumPy keeps RandomState's streams the same in every release.
     shuffled = np.random.RandomState(0).permutation(len(labels))
     order = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -132,7 +141,7 @@ def _hold_out(labels: np.ndarray, fraction: float) -> np.ndarray:
 
 
 def read_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarray]]:
-    """Names and uint8 [C,H,W] of an image, a folder's images, or the rows of a Parquet or IDX file."""
+    """Yield the name and uint8 [C,H,W] of an image, a folder's images, or a Parquet or IDX file's rows."""
     images: Iterable[Encoded]
     if path.is_dir():
         files = list(walk(path))
@@ -145,11 +154,11 @@ def read_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarr
         return _idx_images(path, format)
     else:
         images = Rows([path]) if is_parquet(path) else [Encoded(str(path))]
-    whites = Whites(lambda: prediction_whites(images, format.whites))
+    whites = WhiteLevels(lambda: prediction_whites(images, format.whites))
     return ((image.name, decode(image, format.channels, format.size, whites, enlarge=False)) for image in images)
 
 
 def _idx_images(path: Path, format: ImageFormat) -> Iterator[tuple[str, np.ndarray]]:
     for row, image in enumerate(image for block in image_blocks(path) for image in block):
-        side = kept_side(image.shape[2], image.shape[1], format.size)
+        side = stored_side(image.shape[2], image.shape[1], format.size)
         yield f"{path}#{row}", fit_arrays(image[None], format.channels, side)[0]

@@ -1,4 +1,4 @@
-"""Parquet tables of encoded images, as the Hugging Face hub has them."""
+"""Read Parquet tables of encoded images, as the Hugging Face hub has them."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.data.images.pixels import Encoded
-from shardwise.data.images.source import Contents, Part, Source, class_key, numbered_classes, unseen_class
+from shardwise.data.images.source import Contents, Source, SplitData, class_key, numbered_classes, unseen_class
 from shardwise.data.reading import open_parquet, require_all_shards
 from shardwise.data.splits import Split
 from shardwise.errors import ShardwiseError
@@ -22,7 +22,7 @@ UNLABELLED = -1  # the hub's mark for a test set whose labels are withheld
 
 @dataclass(frozen=True)
 class Rows:
-    """The images of some files, read a few at a time."""
+    """The encoded images in some Parquet files, read a few rows at a time."""
 
     files: list[Path]
 
@@ -38,6 +38,7 @@ class Rows:
 
 
 def parquet_source(files: dict[Split, list[Path]]) -> Source:
+    """Return the source for each split's Parquet files."""
     for split, paths in files.items():
         if others := [path for path in paths if path.parent != paths[0].parent]:
             raise ShardwiseError(f"{paths[0]} and {others[0]} are two {split} tables: give the folder of one of them.")
@@ -61,13 +62,13 @@ def _read(files: dict[Split, list[Path]]) -> Contents:
         if unseen := [label for label in labels if isinstance(label, str) and class_key(label) not in numbers]:
             raise unseen_class(origin, unseen[0], first)
         numbered = [numbers[class_key(label)] if isinstance(label, str) else label for label in labels]
-        parts[split] = Part(Rows(files[split]), np.array(numbered).astype(np.int64), origin)
+        parts[split] = SplitData(Rows(files[split]), np.array(numbered).astype(np.int64), origin)
     unlabelled = [path.name for split in withheld for path in files[split]]
     return Contents(classes or numbered_classes(parts["train"]), parts, unlabelled)
 
 
 def _labels(path: Path) -> list[int | str]:
-    """Names wherever the file has them, since two files may number the same classes differently."""
+    """Return a file's labels, as names if it has them, since two files may number the same classes differently."""
     with open_parquet(path) as table:
         _column(table, IMAGE_COLUMNS, path)
         labels = table.read([_column(table, LABEL_COLUMNS, path)])[0].to_pylist()

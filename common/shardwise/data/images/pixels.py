@@ -1,4 +1,7 @@
-"""From an image in any mode and size to a square of uint8 [C,H,W]. Training and `predict` share these rules."""
+"""Decode an image of any mode, depth and size into a square of uint8 [C,H,W], alike for training and `predict`.
+
+Images of more than 8 bits are scaled by a white level, the value that becomes 255, which all of a set share.
+"""
 
 import io
 import logging
@@ -17,7 +20,6 @@ from shardwise.errors import ShardwiseError
 
 logger = logging.getLogger(__name__)
 
-
 # Not all that Pillow knows: it would hand PostScript to Ghostscript, whatever the file's name.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _READ_SUFFIXES = "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm pnm"
@@ -30,13 +32,15 @@ ADVICE = "Scale all the images alike, and save them with 8 bits."
 
 
 class Encoded(NamedTuple):
+    """An image that is not yet decoded: a file, or its bytes."""
+
     name: str
     """The file's path, unless there are `data`."""
     data: bytes | None = None
 
 
-class Extremes(NamedTuple):
-    """The range of an image of more than 8 bits."""
+class ValueRange(NamedTuple):
+    """The lowest and highest value of an image of more than 8 bits."""
 
     name: str
     kind: str
@@ -46,37 +50,40 @@ class Extremes(NamedTuple):
 
 
 class BadImage(ShardwiseError):
+    """The error for an image that cannot be decoded. Its message survives a DataLoader's worker."""
+
     def __init__(self, message: str) -> None:
         # A DataLoader raises a worker's error anew, with the worker's whole traceback as the message.
         super().__init__(message.rpartition(f"{__name__}.BadImage: ")[2].strip())
 
 
 def is_image(path: str) -> bool:
+    """Return whether a file is named as an image."""
     return path.lower().endswith(SUFFIXES)
 
 
-def kept_side(width: int, height: int, size: int) -> int:
-    """Small squares stay small, and are enlarged by the batch."""
+def stored_side(width: int, height: int, size: int) -> int:
+    """Return the side at which to store an image. Small squares stay small, and are enlarged by the batch."""
     return width if width == height <= size else size
 
 
 def dimensions(encoded: Encoded) -> tuple[int, int]:
-    """From the header alone."""
+    """Return an image's width and height, from its header alone."""
     with _opened(encoded) as image:
         return image.size
 
 
-def extremes(encoded: Encoded) -> Extremes | None:
+def value_range(encoded: Encoded) -> ValueRange | None:
     """Return the range of an image's values, or None, from the header alone, if it has 8 bits."""
     with _opened(encoded) as image:
         if not (kind := _deep_kind(image)):
             return None
         if len(image.getbands()) > 1:  # the high bytes tell how many bits are used
-            return Extremes(encoded.name, kind, 0, int(np.asarray(image)[..., :3].max()) << 8 | 255)
+            return ValueRange(encoded.name, kind, 0, int(np.asarray(image)[..., :3].max()) << 8 | 255)
         values = _grey_values(image)
         if not np.isfinite(values).all():
             raise ValueError("it has NaN or infinite values, which must be filled in")
-        return Extremes(encoded.name, kind, values.min().item(), values.max().item())
+        return ValueRange(encoded.name, kind, values.min().item(), values.max().item())
 
 
 def decode(
@@ -84,7 +91,7 @@ def decode(
 ) -> np.ndarray:
     """Read an image. `whites` has the value that is white in integer and in float images of more than 8 bits."""
     with _opened(encoded) as image:
-        side = size if enlarge else kept_side(*image.size, size)
+        side = size if enlarge else stored_side(*image.size, size)
         image.draft(None, (2 * side, 2 * side))  # a JPEG decodes several times faster at a fraction of its size
         if kind := _deep_kind(image):
             return _fit(_opaque(_eight_bit(image, encoded, whites[kind])), channels, side)
@@ -93,7 +100,7 @@ def decode(
 
 
 def fit_arrays(images: np.ndarray, channels: int, side: int) -> np.ndarray:
-    """The same for uint8 [N,C,H,W]."""
+    """Give uint8 [N,C,H,W] images the channels and side that `decode` would."""
     if images.shape[2:] == (side, side) and images.shape[1] in (1, channels):
         return np.broadcast_to(images, (len(images), channels, side, side))
     planes = images[:, 0] if images.shape[1] == 1 else images.transpose(0, 2, 3, 1)
@@ -117,7 +124,7 @@ def _opened(encoded: Encoded) -> Iterator[ImageFile.ImageFile]:
 
 
 def _raw_mode(image: ImageFile.ImageFile) -> str:
-    """Pillow's name for how the file stores a pixel, such as RGB;16B. It is known until the image is loaded."""
+    """Return Pillow's name for how the file stores a pixel, such as RGB;16B. Loading the image erases it."""
     arguments = image.tile[0].args if image.tile else ""
     if isinstance(arguments, tuple) and arguments:
         return "PPM;16B" if image.format == "PPM" and arguments[-1] == 65535 else str(arguments[0])
@@ -137,7 +144,7 @@ def _grey_values(image: ImageFile.ImageFile) -> np.ndarray:
 
 
 def _eight_bit(image: ImageFile.ImageFile, encoded: Encoded, white: float) -> Image.Image:
-    """Scale a deep image. Pillow's own conversion clips grey at 255, and keeps only the high bytes of colour."""
+    """Scale an image to 8 bits. Pillow's own conversion clips grey at 255, and keeps only colour's high bytes."""
 
     def scaled(values: np.ndarray) -> np.ndarray:
         return (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
@@ -164,14 +171,14 @@ def _eight_bit(image: ImageFile.ImageFile, encoded: Encoded, white: float) -> Im
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """On white, as a viewer shows it: the colour under a transparent pixel is arbitrary."""
+    """Lay an image on white, as a viewer does, since the colour under a transparent pixel is arbitrary."""
     if not image.has_transparency_data:
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
 def _fit(image: Image.Image, channels: int, side: int) -> np.ndarray:
-    """torchvision's Resize(side) and CenterCrop(side), without computing what the crop drops."""
+    """Apply torchvision's Resize(side) and CenterCrop(side), without computing what the crop drops."""
     image = image.convert("L" if channels == 1 else "RGB")
     if image.size != (side, side):
         (left, right), (top, bottom) = (_central_span(length, min(image.size), side) for length in image.size)
@@ -185,8 +192,8 @@ def _central_span(length: int, shorter: int, side: int) -> tuple[float, float]:
     return start * length / resized, (start + side) * length / resized
 
 
-class Whites(dict[str, float]):
-    """White for "integer" and "float" images, measured when first asked for. A set of 8-bit images never asks."""
+class WhiteLevels(dict[str, float]):
+    """The white levels of "integer" and "float" images, measured on first use so that 8-bit sets pay nothing."""
 
     def __init__(self, measure: Callable[[], Mapping[str, float]]) -> None:
         self._measure = measure
@@ -203,7 +210,7 @@ def training_whites(*splits: Iterable[Encoded]) -> dict[str, float]:
     for kind in dict.fromkeys(kind for split in measured for kind in split):
         groups = [split[kind] for split in measured if kind in split]
         everything = [image for group in groups for image in group]
-        whites[kind] = white = _checked(everything, _covering(kind, everything))
+        whites[kind] = white = _checked(everything, _white_level(kind, everything))
         brightest = [max(group, key=lambda image: image.highest) for group in groups]
         top = max(brightest, key=lambda image: image.highest)
         for group, image in zip(groups, brightest, strict=True):
@@ -216,7 +223,7 @@ def training_whites(*splits: Iterable[Encoded]) -> dict[str, float]:
 
 
 def prediction_whites(images: Iterable[Encoded], trained: Mapping[str, float]) -> dict[str, float]:
-    """Return the model's whites. Images of a kind that it was not trained on must fill a usual range."""
+    """Return the model's white levels. Images of a kind that it was not trained on must fill a usual range."""
     whites = dict(trained)
     for kind, group in _by_kind(images).items():
         brightest = max(group, key=lambda image: image.highest)
@@ -230,7 +237,7 @@ def prediction_whites(images: Iterable[Encoded], trained: Mapping[str, float]) -
                     trained[kind],
                 )
             continue
-        whites[kind] = _checked(group, _covering(kind, group))
+        whites[kind] = _checked(group, _white_level(kind, group))
         if (kind, whites[kind]) not in USUAL_WHITES:
             raise ShardwiseError(
                 f"{brightest.name} holds {kind}s that fill no usual range (0 to 65535 for integers, 0 to 1 or to 255 "
@@ -239,22 +246,22 @@ def prediction_whites(images: Iterable[Encoded], trained: Mapping[str, float]) -
     return whites
 
 
-def _by_kind(images: Iterable[Encoded]) -> dict[str, list[Extremes]]:
-    groups: dict[str, list[Extremes]] = {}
-    for image in filter(None, map(extremes, images)):
+def _by_kind(images: Iterable[Encoded]) -> dict[str, list[ValueRange]]:
+    groups: dict[str, list[ValueRange]] = {}
+    for image in filter(None, map(value_range, images)):
         groups.setdefault(image.kind, []).append(image)
     return groups
 
 
-def _covering(kind: str, group: list[Extremes]) -> float:
-    """The top of 8, 10, 12, 14, ... bits; for floats 1 or 255 if they fill a quarter of that, or else the highest."""
+def _white_level(kind: str, group: list[ValueRange]) -> float:
+    """Return the white level: the top of 8, 10, 12, ... bits; for floats 1, 255 or else the highest value."""
     highest = max(image.highest for image in group)
     if kind == "integer":
         return next(2**bits - 1 for bits in range(8, 34, 2) if highest < 2**bits)
     return next((white for white in (1, 255) if white / 4 < highest <= white), highest if highest > 0 else 1)
 
 
-def _checked(group: list[Extremes], white: float) -> float:
+def _checked(group: list[ValueRange], white: float) -> float:
     _require_within(group, white)
     typical = median_high([image.highest for image in group if image.highest > 0] or [white])
     brightest = max(group, key=lambda image: image.highest)
@@ -266,7 +273,7 @@ def _checked(group: list[Extremes], white: float) -> float:
     return white
 
 
-def _require_within(group: list[Extremes], white: float) -> None:
+def _require_within(group: list[ValueRange], white: float) -> None:
     for image in group:
         if image.lowest < -OVERSHOOT * white or image.highest > (1 + OVERSHOOT) * white:
             raise ShardwiseError(

@@ -1,4 +1,4 @@
-"""What the readers of every layout deliver."""
+"""The types in which every image reader returns its images, labels and class names."""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,20 +26,22 @@ class Files:
 
 
 @dataclass(frozen=True)
-class Part:
-    """One split, as the user's files have it."""
+class SplitData:
+    """The images and labels of one split, as the user's files have them."""
 
     images: np.ndarray | Iterable[Encoded]
     """uint8 [N,C,H,W], or images yet to be decoded, which can be gone through more than once."""
     labels: np.ndarray
     origin: Path
-    """What a message about this part names."""
+    """The file or folder that error messages name."""
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The class names and splits that a source holds. Creating it checks the labels against the classes."""
+
     classes: list[str]
-    parts: dict[Split, Part]
+    parts: dict[Split, SplitData]
     """Always has "train"."""
     unlabelled: Sequence[str] = ()
     """Files that are left out because their labels are withheld."""
@@ -59,21 +61,21 @@ class Contents:
 
 @dataclass(frozen=True)
 class Source:
-    """Files that have been found, but need not be read if the cache has their pixels."""
+    """A data set's files, and a function that reads them, which is not called if the cache has their pixels."""
 
     files: Sequence[Path | str]
     read: Callable[[], Contents]
     can_stream: bool = False
-    """Each image is a file of its own."""
+    """Whether each image is a file of its own."""
 
 
 def class_key(name: str) -> str:
-    """Return what two names of one class share: macOS saves an accented letter as two characters, others as one."""
+    """Return a class's name in one Unicode form: macOS saves an accented letter as two characters, others as one."""
     return unicodedata.normalize("NFC", name)
 
 
-def numbered_classes(train: Part) -> list[str]:
-    """Names for labels that have none."""
+def numbered_classes(train: SplitData) -> list[str]:
+    """Return "0", "1", ... as the class names of labels that have none."""
     largest = int(train.labels.max(initial=0))
     if largest >= MAX_CLASSES:
         raise ShardwiseError(f"{train.origin} has the label {largest:,}: number the classes from 0, or name them.")
@@ -81,4 +83,5 @@ def numbered_classes(train: Part) -> list[str]:
 
 
 def unseen_class(origin: Path, name: str, train: Path) -> ShardwiseError:
+    """Return the error for a class that has validation or test images, but no training images."""
     return ShardwiseError(f"{origin} has images of the class {name!r}, but {train} has none to learn it from.")

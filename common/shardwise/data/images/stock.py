@@ -1,4 +1,4 @@
-"""The sets that the recipes train on when they are given no path."""
+"""The images that a recipe trains on without a path: MNIST or CIFAR-10, downloaded, or generated patterns."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from shardwise.data.download import cached_download
-from shardwise.data.images.store import Prepared
+from shardwise.data.images.store import PreparedImages
 from shardwise.data.splits import Split
 
 VERSION = 1  # stands for the pixels in the fingerprint: raise it with any change to them
@@ -16,7 +16,9 @@ BLOCK_IMAGES = 1024
 
 
 @dataclass(frozen=True)
-class Stock:
+class StandardSet:
+    """A standard data set, and where to download it."""
+
     name: str
     recipe: str
     repository: str
@@ -24,13 +26,13 @@ class Stock:
     side: int
 
 
-STOCKS = {
-    "mnist": Stock("MNIST", "mnist", "ylecun/mnist", side=28),
-    "cifar10": Stock("CIFAR-10", "resnet", "uoft-cs/cifar10", side=32),
+STANDARD_SETS = {
+    "mnist": StandardSet("MNIST", "mnist", "ylecun/mnist", side=28),
+    "cifar10": StandardSet("CIFAR-10", "resnet", "uoft-cs/cifar10", side=32),
 }
 
 
-def download(stock: Stock) -> Path:
+def download(stock: StandardSet) -> Path:
     """Return a cached folder with a set's Parquet files, downloading them the first time."""
 
     def fetch(folder: Path) -> None:
@@ -49,8 +51,11 @@ def download(stock: Stock) -> Path:
     return cached_download(entry, fetch, stock.name, f"({stock.repository})", advice)
 
 
-def generate(train_samples: int, test_samples: int, channels: int, side: int) -> Prepared:
-    """The same images for every run's seed. They are quicker to make than to cache."""
+def generate(train_samples: int, test_samples: int, channels: int, side: int) -> PreparedImages:
+    """Return noisy plaid patterns, the same for every seed. They are quicker to make than to cache.
+
+    A class is a pair of frequencies, so it survives crops and flips.
+    """
     counts: dict[Split, int] = {"train": train_samples, "validation": test_samples, "test": test_samples}
     images, labels = {}, {}
     for seed, (split, count) in enumerate(counts.items()):
@@ -59,7 +64,9 @@ def generate(train_samples: int, test_samples: int, channels: int, side: int) ->
         blocks = np.split(labels[split], range(BLOCK_IMAGES, count, BLOCK_IMAGES))
         images[split] = np.concatenate([_draw(random, block, channels, side) for block in blocks])
     classes = [str(label) for label in range(len(WAVES))]
-    return Prepared(classes, images, labels, channels, side, f"generated {VERSION} {train_samples} {test_samples}")
+    return PreparedImages(
+        classes, images, labels, channels, side, f"generated {VERSION} {train_samples} {test_samples}"
+    )
 
 
 def _draw(random: np.random.RandomState, labels: np.ndarray, channels: int, side: int) -> np.ndarray:

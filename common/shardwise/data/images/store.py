@@ -1,4 +1,4 @@
-"""A source's images, decoded once into the cache, or left in their files if they are too many for memory."""
+"""Decode a source's images once into the cache, or stream them from their files if they do not fit in memory."""
 
 import json
 import logging
@@ -19,14 +19,14 @@ from torch.utils.data import Dataset, TensorDataset
 from shardwise.data.images.pixels import (
     USUAL_WHITES,
     Encoded,
-    Whites,
+    WhiteLevels,
     decode,
     dimensions,
     fit_arrays,
-    kept_side,
+    stored_side,
     training_whites,
 )
-from shardwise.data.images.source import Contents, Files, Part, Source
+from shardwise.data.images.source import Contents, Files, Source, SplitData
 from shardwise.data.images.transform import ImageFormat
 from shardwise.data.listing import report_unused
 from shardwise.data.reading import progress, reading_cache
@@ -37,14 +37,13 @@ from shardwise.utils.fingerprint import Fingerprint, file_contents, fingerprint,
 
 logger = logging.getLogger(__name__)
 
-
 GATHERED_BYTES = 16 << 20
 VERSION = 2  # part of the cache's names: raise it with any change to the pixels, the labels or their order
 BLOCK_IMAGES = 256
 
 
-class Stored:
-    """A file of uint8 [N,C,side,side], from which rows are copied."""
+class CachedPixels:
+    """A cached file of uint8 [N,C,side,side], from which rows are copied into memory."""
 
     def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
         self._path, self._shape = path, shape
@@ -63,11 +62,11 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """The splits that the source has, before any is held out."""
+class PreparedImages:
+    """A source's splits, ready to be made into data sets, before any images are held out."""
 
     classes: list[str]
-    images: Mapping[Split, np.ndarray | Stored]
+    images: Mapping[Split, np.ndarray | CachedPixels]
     """uint8 [N,C,side,side] or, if `streamed`, the files' paths."""
     labels: dict[Split, np.ndarray]
     channels: int
@@ -76,15 +75,19 @@ class Prepared:
     streamed: bool = False
     whites: dict[str, float] = field(default_factory=dict)
 
-    def dataset(self, split: Split, rows: np.ndarray) -> "TensorDataset | Streamed":
+    def dataset(self, split: Split, rows: np.ndarray) -> "TensorDataset | StreamedImages":
+        """Return the data set of some rows of a split."""
         images, labels = self.images[split][rows], torch.from_numpy(self.labels[split][rows])
         if self.streamed:
-            return Streamed(images, labels, self.channels, self.side, self.whites)
+            return StreamedImages(images, labels, self.channels, self.side, self.whites)
         return TensorDataset(torch.from_numpy(images), labels, torch.arange(len(rows)))
 
 
-class Streamed(Dataset):
-    """`paths` is an array of bytes: a worker would copy a list's pages just by counting references to its items."""
+class StreamedImages(Dataset):
+    """A data set that decodes each image file when it is asked for.
+
+    `paths` is an array of bytes, since a worker would copy a list's pages just by counting references to its items.
+    """
 
     def __init__(self, paths: np.ndarray, labels: Tensor, channels: int, side: int, whites: dict[str, float]) -> None:
         self._paths, self._labels, self._channels, self._side, self._whites = paths, labels, channels, side, whites
@@ -97,7 +100,8 @@ class Streamed(Dataset):
         return torch.from_numpy(pixels.copy()), self._labels[index], torch.tensor(index)
 
 
-def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
+def prepare(source: Source, format: ImageFormat, memory_gb: float) -> PreparedImages:
+    """Return a source's images: decoded, if they take no more than `memory_gb`, or else as files to stream."""
     source = replace(source, read=cache(source.read))
     name = f"images/v{VERSION}-{stamp(source.files)}"
 
@@ -111,9 +115,9 @@ def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
             )
         return needed <= memory_gb
 
-    survey = cached(f"{name}-{format.size}.json", partial(_survey, source, format.size, fits))
-    with reading_cache(survey):
-        count, side = json.loads(survey.read_text())
+    sizes_file = cached(f"{name}-{format.size}.json", partial(_write_count_and_side, source, format.size, fits))
+    with reading_cache(sizes_file):
+        count, side = json.loads(sizes_file.read_text())
     if not fits(count, side):
         return _streamed(source, name, format.channels, side)
     folder = cached(f"{name}-{format.channels}x{side}", partial(_decode_all, source, format.channels, side))
@@ -121,8 +125,8 @@ def prepare(source: Source, format: ImageFormat, memory_gb: float) -> Prepared:
         return _load(folder, format.channels, side)
 
 
-def _survey(source: Source, size: int, fits: Callable[[int, int], bool], path: Path) -> None:
-    """Write down how many images there are, and the side at which they are kept."""
+def _write_count_and_side(source: Source, size: int, fits: Callable[[int, int], bool], path: Path) -> None:
+    """Write to `path` how many images there are, and the side at which they are stored."""
     parts = source.read().parts.values()
     count, side = sum(len(part.labels) for part in parts), 0
     for own in progress((own for part in parts for own in _sides(part, size)), "image", count):
@@ -133,16 +137,16 @@ def _survey(source: Source, size: int, fits: Callable[[int, int], bool], path: P
     path.write_text(json.dumps([count, side]))
 
 
-def _sides(part: Part, size: int) -> Iterable[int]:
+def _sides(part: SplitData, size: int) -> Iterable[int]:
     if isinstance(part.images, np.ndarray):
-        return [kept_side(part.images.shape[3], part.images.shape[2], size)]
-    return (kept_side(*dimensions(image), size) for image in part.images)
+        return [stored_side(part.images.shape[3], part.images.shape[2], size)]
+    return (stored_side(*dimensions(image), size) for image in part.images)
 
 
 def _decode_all(source: Source, channels: int, side: int, folder: Path) -> None:
     logger.info("Decoding the images, once, into %s", cache_folder())
     contents = source.read()
-    whites = Whites(partial(_whites, contents))
+    whites = WhiteLevels(partial(_whites, contents))
     folder.mkdir()
 
     def written() -> Iterator[bytes | str]:
@@ -164,7 +168,7 @@ def _whites(contents: Contents) -> dict[str, float]:
     return training_whites(*(progress(part.images, "image", len(part.labels)) for part in parts))
 
 
-def _blocks(part: Part, channels: int, side: int, whites: Mapping[str, float]) -> Iterator[np.ndarray]:
+def _blocks(part: SplitData, channels: int, side: int, whites: Mapping[str, float]) -> Iterator[np.ndarray]:
     if isinstance(part.images, np.ndarray):
         for start in range(0, len(part.images), BLOCK_IMAGES):
             yield fit_arrays(part.images[start : start + BLOCK_IMAGES], channels, side)
@@ -173,17 +177,18 @@ def _blocks(part: Part, channels: int, side: int, whites: Mapping[str, float]) -
             yield decode(image, channels, side, whites)
 
 
-def _load(folder: Path, channels: int, side: int) -> Prepared:
+def _load(folder: Path, channels: int, side: int) -> PreparedImages:
     about = json.loads((folder / "about.json").read_text())
     labels = {split: np.load(folder / f"{split}-labels.npy") for split in about["splits"]}
     images = {
-        split: Stored(folder / f"{split}.uint8", (len(rows), channels, side, side)) for split, rows in labels.items()
+        split: CachedPixels(folder / f"{split}.uint8", (len(rows), channels, side, side))
+        for split, rows in labels.items()
     }
     report_unused(about["unlabelled"], "the labels are withheld")
-    return Prepared(about["classes"], images, labels, channels, side, about["digest"], whites=about["whites"])
+    return PreparedImages(about["classes"], images, labels, channels, side, about["digest"], whites=about["whites"])
 
 
-def _streamed(source: Source, name: str, channels: int, side: int) -> Prepared:
+def _streamed(source: Source, name: str, channels: int, side: int) -> PreparedImages:
     contents = source.read()
     files = {split: cast(Files, contents.parts[split].images).paths for split in SPLITS if split in contents.parts}
 
@@ -202,7 +207,7 @@ def _streamed(source: Source, name: str, channels: int, side: int) -> Prepared:
         digest = Fingerprint(digest, in_format_1)
     paths = {split: np.array([*map(os.fsencode, paths)]) for split, paths in files.items()}
     labels = {split: part.labels for split, part in contents.parts.items()}
-    return Prepared(contents.classes, paths, labels, channels, side, digest, streamed=True, whites=whites)
+    return PreparedImages(contents.classes, paths, labels, channels, side, digest, streamed=True, whites=whites)
 
 
 def _labels_text(contents: Contents) -> str:

@@ -1,4 +1,4 @@
-"""From a batch of uint8 images to a model's input, on the device."""
+"""Turn a batch of uint8 images into a model's input, on the device: augment, normalise and resize it."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ _MULTIPLIERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64)  # Split
 
 @dataclass(frozen=True)
 class ImageFormat:
+    """The images that a model expects. A run stores this, so that `predict` prepares them as training did."""
+
     channels: int
     """1 for grey, 3 for RGB."""
     size: int
@@ -42,17 +44,19 @@ class ImageFormat:
             raise ShardwiseError(f"The images' std must be above 0, not {self.std}.")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the format as JSON values."""
         values = {"channels": self.channels, "size": self.size, "mean": list(self.mean), "std": list(self.std)}
         return values | {"whites": dict(self.whites)} if self.whites else values
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
+        """Rebuild a format from the result of `to_dict`."""
         whites = dict(values.get("whites", {}))
         return cls(values["channels"], values["size"], tuple(values["mean"]), tuple(values["std"]), whites)
 
 
 class Transform:
-    """Gives normalised float32 [N,C,size,size], channels last.
+    """Turns uint8 [N,C,H,W] into normalised float32 [N,C,size,size] on the device, channels last.
 
     `crop_padding` and `cutout` count pixels of the images as they come, before any resizing. The padding is a
     reflection, and the cutout a square of the mean colour.
@@ -81,7 +85,7 @@ class Transform:
         return self._resized(self._normalised(self._on_device(images)))
 
     def augmented(self, images: Tensor, numbers: Tensor, epoch: int) -> Tensor:
-        """What happens to an image depends on the seed, the epoch and its number alone."""
+        """Augment and transform a batch. An image's result depends only on the seed, epoch and its number."""
         if not self._augments:
             return self(images)
         augmentation = self._augmentation(*images.shape[2:])
@@ -94,14 +98,14 @@ class Transform:
         return tensor.to(self._device, non_blocking=tensor.is_cpu)
 
     def _normalised(self, images: Tensor) -> Tensor:
-        """Before resizing, with which it commutes: the images are smaller then."""
+        """Convert and normalise. This commutes with resizing, and comes first while the images are small."""
         scale, shift = self._scale_and_shift(*images.shape[2:])
         shape = (len(images), *scale.shape[1:])
         inputs = torch.empty(shape, dtype=torch.float32, device=self._device, memory_format=torch.channels_last)
         return inputs.copy_(images).mul_(scale).add_(shift)
 
     def _make_scale_and_shift(self, height: int, width: int) -> tuple[Tensor, ...]:
-        """As whole images: a CPU does not vectorise a broadcast along three channels."""
+        """Return both as whole images, since a CPU does not vectorise a broadcast along three channels."""
         mean, std = torch.tensor(self._format.mean), torch.tensor(self._format.std)
         return tuple(
             values.expand(1, height, width, self._format.channels).contiguous().permute(0, 3, 1, 2).to(self._device)
@@ -118,7 +122,7 @@ class Transform:
 
 
 class Augmentation:
-    """For images of one shape. Each choice picks a row of a small table, so nothing returns to the host."""
+    """Random crops, flips and cutouts for batches of one shape, by table look-ups that stay on the device."""
 
     def __init__(self, height: int, width: int, padding: int, flip: bool, cutout: int, device: torch.device) -> None:
         self._moves, self._cuts = bool(padding or flip), bool(cutout)
@@ -133,8 +137,8 @@ class Augmentation:
         self._multipliers = [torch.tensor(multiplier, device=device) for multiplier in _MULTIPLIERS]
 
     def choose(self, numbers: Tensor, key: int) -> tuple[Tensor, ...]:
-        """The crop's top, its left with the flip, and the cutout's centre: digits of a hash. Products wrap around."""
-        mixed = numbers ^ key
+        """Hash each sample's number into its crop's top, its left with the flip, and its cutout's centre."""
+        mixed = numbers ^ key  # the products below wrap around
         for multiplier in self._multipliers:
             mixed *= multiplier
             mixed += mixed >> 32
@@ -156,13 +160,13 @@ class Augmentation:
 
 
 def _windows(length: int, padding: int) -> Tensor:
-    """For each shift, the pixels that it shows. Those beyond an edge are reflected in it."""
+    """Return, for each shift, the indices of the pixels that it shows. Those beyond an edge are reflected."""
     period = max(2 * length - 2, 1)
     places = (torch.arange(-padding, padding + 1)[:, None] + torch.arange(length)) % period
     return torch.minimum(places, period - places)
 
 
 def _spans(length: int, side: int) -> Tensor:
-    """For each centre, a mask of the pixels that a span of `side` covers."""
+    """Return, for each centre, a mask of the pixels that a span of `side` covers."""
     offsets = torch.arange(length) - torch.arange(length)[:, None] + side // 2
     return (offsets >= 0) & (offsets < side)

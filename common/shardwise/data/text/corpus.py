@@ -1,4 +1,4 @@
-"""What files, the download and the generator all deliver: a vocabulary, and three texts as numbers into it."""
+"""Split text and Parquet files into words, a block at a time, and number the words."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ MAX_WORDS = 1_000_000  # they go into the header of model.safetensors, which can
 
 
 def read_words(path: Path) -> Iterator[list[str]]:
-    """The words between whitespace, with <eos> after each line, in blocks that are never empty."""
+    """Yield a file's words, split at whitespace and with <eos> after each line, in blocks that are never empty."""
     pieces = _read_parquet(path) if is_parquet(path) else _read_text(path)
     has_words = False
     try:
@@ -40,7 +40,7 @@ def read_words(path: Path) -> Iterator[list[str]]:
 
 
 def look_up(words: list[str], numbers: Mapping[str, int]) -> tuple[np.ndarray, int]:
-    """The words' numbers, with <unk> for those that have none, and how many those are."""
+    """Return the words' numbers, with that of <unk> for unknown words, and how many were unknown."""
     tokens = np.fromiter(map(numbers.get, words, repeat(-1)), np.int32, len(words))
     unknown = tokens < 0
     tokens[unknown] = numbers[UNKNOWN]
@@ -48,12 +48,12 @@ def look_up(words: list[str], numbers: Mapping[str, int]) -> tuple[np.ndarray, i
 
 
 def join_rows(rows: Iterable[str | None]) -> str:
-    """A table's rows as lines. The hub's WikiText keeps the newline of a line with words, but not of a blank one."""
+    """Join a table's rows as lines. The hub's WikiText ends a row with a newline only if it has words."""
     return "".join((row or "").removesuffix("\n") + "\n" for row in rows)
 
 
 def _read_text(path: Path) -> Iterator[str]:
-    """Pieces that end between words. Not lines, since some corpora are a single line."""
+    """Yield pieces of a file that end between words. Lines will not do: some corpora are a single line."""
     rest, last = "", "\n"
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -113,13 +113,15 @@ def _decoded(row: bytes, path: Path, number: int) -> str:
 
 @dataclass(frozen=True)
 class Corpus:
+    """A vocabulary, and the training, validation and test texts as indices into it."""
+
     words: list[str]
     tokens: dict[Split, np.ndarray]
     """int32 indices into `words`."""
 
     @classmethod
     def read(cls, files: dict[Split, list[Path]], max_words: int | None) -> Self:
-        """The words are those of the training text, with <eos> and <unk>."""
+        """Read each split's files. The vocabulary is the training text's words, with <eos> and <unk>."""
 
         def blocks(split: Split) -> Iterator[list[str]]:
             return chain.from_iterable(map(read_words, files[split]))
@@ -139,7 +141,7 @@ class Corpus:
         return cls(list(numbers), tokens)
 
     def by_frequency(self, max_words: int | None) -> "Corpus":
-        """Renumbered with the most frequent training word first, ties by code point, and the rarest as <unk>."""
+        """Renumber the words by training frequency, ties by code point. Those past `max_words` become <unk>."""
         counts = np.bincount(self.tokens["train"], minlength=len(self.words)).tolist()
         unknown, end_of_line = self.words.index(UNKNOWN), self.words.index(END_OF_LINE)
 
@@ -156,6 +158,6 @@ class Corpus:
         return Corpus([self.words[number] for number in kept], tokens)
 
     def fingerprint(self) -> str:
-        """Of words and tokens, not of bytes: the download and a copy with CRLF line ends are the same text."""
+        """Hash the words and tokens. Unlike a hash of bytes, it is the same for a copy with CRLF line ends."""
         texts = ((f"\n{len(self.tokens[split])}\n", self.tokens[split].data) for split in SPLITS)
         return fingerprint(chain([" ".join(self.words)], *texts))

@@ -1,4 +1,4 @@
-"""A folder's text, tokenised once and cached by its contents."""
+"""Find or download the training, validation and test text files, and cache their tokens."""
 
 import logging
 from itertools import chain
@@ -18,7 +18,6 @@ from shardwise.utils.fingerprint import file_contents, fingerprint, remembered, 
 
 logger = logging.getLogger(__name__)
 
-
 VERSION = 2  # part of the cache's name: raise it with any change to the tokens or their numbers
 MAX_BYTES = 1 << 30  # every rank holds all the tokens, at about 20 bytes each
 SUFFIXES = ("txt", "text", "tokens", "raw", "parquet")
@@ -32,6 +31,7 @@ ADVICE = (
 
 
 def read_folder(folder: Path, max_words: int | None) -> Corpus:
+    """Return a folder's text, tokenised once and cached under a hash of its contents."""
     files = find_files(folder)
 
     def build(path: Path) -> None:
@@ -65,7 +65,7 @@ def _contents_fingerprint(folder: Path, files: dict[Split, list[Path]]) -> str:
 
 
 def find_files(folder: Path) -> dict[Split, list[Path]]:
-    """One file a split, or all the shards of one Parquet table in their order."""
+    """Return each split's file, found by its name, or all the shards of its Parquet table in order."""
     if not folder.exists():
         raise ShardwiseError(f"data.path {folder} does not exist.")
     if not folder.is_dir():

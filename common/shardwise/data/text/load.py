@@ -1,4 +1,4 @@
-"""From the options to a vocabulary and the training, validation and test text."""
+"""Load or generate the vocabulary and the training, validation and test text that the options describe."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ FOLLOW = 0.8  # the chance that the next word is one of them, and not a fresh dr
 
 @dataclass(frozen=True)
 class Text:
-    """Three texts, each a 1-D int32 tensor of indices into `vocabulary`."""
+    """A vocabulary and three texts, each a 1-D int32 tensor of indices into it."""
 
     vocabulary: list[str]
     """The training text's words, most frequent first. It always has <eos> and <unk>."""
@@ -33,10 +33,11 @@ class Text:
     """Equal for the same words and tokens, on any machine, under any path and in any file format."""
 
     def windows(self, split: Split, streams: int) -> Windows:
+        """Return a split as a data set of windows, for batches of `streams` samples."""
         return Windows(getattr(self, split), streams, self.window, self.vocabulary.index(END_OF_LINE))
 
     def in_vocabulary(self, words: list[str]) -> "Text":
-        """The same text, numbered as another model's words are. Those that it lacks become <unk>."""
+        """Return the text numbered by another model's `words`. Words that it lacks become <unk>."""
         if words == self.vocabulary:
             return self
         numbers, lacking = look_up(self.vocabulary, {word: number for number, word in enumerate(words)})
@@ -46,7 +47,7 @@ class Text:
 
 
 def load_text(config: TextConfig) -> Text:
-    """Every rank calls this."""
+    """Read, download or generate the text. Every rank calls this."""
     if config.path is not None:
         origin, corpus = f"Text from {config.path}", read_folder(config.path, config.max_words)
     elif config.generated_tokens is not None:
@@ -72,7 +73,10 @@ def load_text(config: TextConfig) -> Text:
 
 
 def generate(train_tokens: int, vocabulary_size: int) -> Corpus:
-    """The same text for every run's seed. It is quicker to make than to cache."""
+    """Return text from a Markov chain with Zipf's word frequencies, so that a word helps to predict the next.
+
+    It is the same for every run's seed, and quicker to make than to cache.
+    """
     words = [f"w{number}" for number in range(vocabulary_size - 2)]
     words.insert(3, END_OF_LINE)  # about their ranks in real text
     words.insert(5, UNKNOWN)

@@ -1,4 +1,4 @@
-"""A text as parallel streams of windows, for truncated backpropagation through time."""
+"""Cut a text into parallel streams of windows, for truncated backpropagation through time."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ PADDING = -100  # the target that cross_entropy ignores
 
 
 class Windows(TensorDataset):
-    """Samples of int64 (stream number, inputs, targets), in which every token is a target exactly once.
+    """A data set of int64 (stream number, inputs, targets), in which every token is a target exactly once.
 
     The text is cut into `streams` contiguous streams whose lengths differ by one at most. Sample `t * streams + s` is
     window t of stream s, so each batch of `streams` samples in order continues the one before. Past a stream's end
@@ -18,7 +18,7 @@ class Windows(TensorDataset):
     """
 
     targets_per_sample: Tensor
-    """How many are real. A prepared loader weights losses by this."""
+    """The number of targets that are not padding. A prepared loader weights losses by this."""
 
     def __init__(self, tokens: Tensor, streams: int, window: int, start_token: int) -> None:
         if min(len(tokens), streams, window) < 1:

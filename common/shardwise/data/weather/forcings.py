@@ -1,4 +1,4 @@
-"""The inputs that follow from time and place alone: sunlight, and the progress of the year and of the day."""
+"""Compute the inputs that follow from time and place alone: sunlight, and the progress of the year and the day."""
 
 from math import cos, pi, sin, sqrt, tau
 
@@ -13,7 +13,7 @@ _J2000 = 10957.5  # in days since 1970
 
 
 def compute_forcing(name: str, time: np.datetime64, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
-    """float32 values that broadcast to (1, lat, lon)."""
+    """Return one of `FORCINGS` at a time, as float32 values that broadcast to (1, lat, lon)."""
     if name == RADIATION:
         return solar_radiation(time, lat, lon)[None]
     days = _days_since_1970(time)
@@ -23,7 +23,7 @@ def compute_forcing(name: str, time: np.datetime64, lat: np.ndarray, lon: np.nda
 
 
 def solar_radiation(time: np.datetime64, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
-    """J/m² at the top of the atmosphere in the hour before `time`, shaped (lat, lon).
+    """Return the J/m² at the top of the atmosphere in the hour before `time`, shaped (lat, lon).
 
     With the orbit held at mid-hour the flux is max(0, a + b cos h) in the hour angle h, whose integral is known.
     """
@@ -50,7 +50,7 @@ def _days_since_1970(time: np.datetime64) -> float:
 
 
 def _orbit(day: float) -> tuple[float, float]:
-    """The sine of the Sun's declination and its distance in astronomical units, `day` days after J2000."""
+    """Return the sine of the Sun's declination, and its distance in astronomical units, `day` days after J2000."""
     years = day / 365.25
     e = 1.7535 + 6.283076 * years
     correction = -0.0075 * sin(e) - 0.0326 * cos(e) - 0.0003 * sin(2 * e) + 0.0002 * cos(2 * e)
@@ -71,6 +71,6 @@ def _greenwich_hour_angle(day: float) -> float:
 
 
 def _irradiance(day: float) -> float:
-    """W/m² at one astronomical unit. ERA5 follows the solar cycles up to the one of 2001, then repeats that one."""
+    """Return the W/m² at one astronomical unit. ERA5 follows the solar cycles until 2001's, then repeats that."""
     years_since_peak = day / 365.25 - 1.5
     return 1361.32 + 0.5 * cos(tau * years_since_peak / (13 if years_since_peak > 0 else 10.7))

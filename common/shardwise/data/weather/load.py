@@ -1,4 +1,4 @@
-"""From the options to a task, and to training, validation and test samples."""
+"""Load the weather data that the options describe, split them by time, and measure the training statistics."""
 
 import json
 from contextlib import suppress
@@ -21,7 +21,7 @@ from shardwise.utils.times import format_time
 
 
 class WeatherData:
-    """A record, split by time.
+    """A weather record, split by time into training, validation and test data.
 
     Attributes:
         task: On the record's grid.
@@ -38,16 +38,16 @@ class WeatherData:
         self.description = f"{record.description}; times: {', '.join(spans)}"
         contents = record.fingerprint_of([name for name in task.data_variables if name in record.variables])
         use = f"{parts['validation'].start}-{parts['test'].start}-{_digest(task)}"
-        self.fingerprint = Fingerprint(f"{contents}-{use}", in_format_1=lambda: f"{record.outline}-{use}")
+        self.fingerprint = Fingerprint(f"{contents}-{use}", in_format_1=lambda: f"{record.sampled_hash}-{use}")
 
     def samples(self, split: Literal["train", "validation", "test"], steps: int = 1) -> Samples:
-        """In order of time. Targets lie inside the split, and inputs may reach back before it."""
+        """Return a split's samples in order of time. Targets lie inside it; inputs may reach back before it."""
         return Samples(
             self._encoder, latest_inputs(self._times, self._parts, split, steps, self.task.step_hours), steps
         )
 
     def longest_forecast(self, split: Literal["train", "validation", "test"], at_most: int) -> int:
-        """The most steps that the split has a sample for."""
+        """Return the most steps, up to `at_most`, that the split has a sample for."""
         for steps in range(min(at_most, len(self._parts[split])), 1, -1):
             with suppress(ShardwiseError):
                 self.samples(split, steps)
@@ -56,7 +56,10 @@ class WeatherData:
 
 
 def load_weather(config: WeatherConfig, task: WeatherTask | None = None) -> WeatherData:
-    """Every rank calls this. A given task keeps its variables, units and statistics, and takes the data's grid."""
+    """Read or generate weather data. Every rank calls this.
+
+    A given `task` keeps its variables, units and statistics, and takes the data's grid. Otherwise one is fitted.
+    """
     if task and task.step_hours != config.step_hours:
         raise ShardwiseError(
             f"data.step_hours is {config.step_hours}, but the model to start from takes steps of {task.step_hours}."
@@ -113,7 +116,7 @@ def _fit_task(record: Record, training_times: int, step_hours: int) -> WeatherTa
         stddev=statistics["stddev"],
         diffs_stddev=statistics["diffs_stddev"],
         attributes={name: record.attributes(name) for name in [*targets, *record.static]},
-    ).doubting_units(record.without_units)
+    ).with_checked_units(record.without_units)
 
 
 def _digest(task: WeatherTask) -> str:
@@ -123,7 +126,10 @@ def _digest(task: WeatherTask) -> str:
 
 
 def training_statistics(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:
-    """`mean`, `stddev` and `diffs_stddev` of `names` and the forcings, over the record's first `times` times."""
+    """Return `mean`, `stddev` and `diffs_stddev` of `names` and the forcings over the first `times` times.
+
+    They are measured in the pass that fingerprints the record, and cached.
+    """
     key = ("weather statistics 1", record.cache_key, names, times, step_hours)
     return remembered(key, lambda: _measure(record, names, times, step_hours))
 
@@ -156,7 +162,7 @@ def _measure(record: Record, names: list[str], times: int, step_hours: int) -> d
 
 
 class _Moments:
-    """By level, in float64. Sums are taken about the first value, so that a constant's spread is exactly zero."""
+    """Running mean and stddev by level. Sums are taken about the first value, so a constant's stddev is exactly 0."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -1,4 +1,4 @@
-"""A record's split by time, and the samples in each part."""
+"""Build normalised samples from a weather record, and divide its times into splits."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from shardwise.utils.times import format_time, parse_time
 
 
 class Encoder:
-    """Builds float32 (nodes, channels) tensors. `latest` is the index of the later input time in the record."""
+    """Builds a task's float32 (nodes, channels) tensors from a record. `latest` indexes the later input time."""
 
     def __init__(self, task: WeatherTask, record: Record, with_targets: bool) -> None:
         _require_fields(task, record, with_targets)
@@ -27,7 +27,7 @@ class Encoder:
         )
 
     def require_same_units(self, indices: list[int]) -> None:
-        """Refuse a variable that is plainly not in the model's units at any of these times, whatever its file says."""
+        """Refuse a variable whose magnitude at all these times rules out the model's units."""
         task, record = self._task, self._record
         for name in sorted({*task.data_variables} & {*record.variables}):
             variable, statistics = record.variables[name], (task.mean[name], task.stddev[name])
@@ -42,7 +42,7 @@ class Encoder:
     def sample(
         self, latest: int, steps: int, with_inputs: bool = True, with_targets: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A part that is not asked for is empty."""
+        """Return (inputs, later_forcings, targets) for `steps` steps. A part that is not asked for is empty."""
         nodes = len(self._task.lat) * len(self._task.lon)
         later_forcings = torch.empty(steps - 1, nodes, len(self._task.forcing_variables))
         for step in range(2, steps + 1):
@@ -52,19 +52,21 @@ class Encoder:
         return inputs, later_forcings, torch.stack(targets)
 
     def inputs(self, latest: int) -> Tensor:
+        """Return the model's input for the step after `latest`."""
         fields = self._empty(self._task.in_channels)
         for (name, step), channels in self._task.input_slices.items():
             self._standardise(name, latest, step, fields[channels])
         return _by_node(fields)
 
     def forcings(self, latest: int, step: int) -> Tensor:
-        """Those of `step` steps after `latest`, which may lie beyond the record."""
+        """Return the forcings `step` steps after `latest`, which may lie beyond the record."""
         fields = self._empty(len(self._task.forcing_variables))
         for channel, name in enumerate(self._task.forcing_variables):
             self._standardise(name, latest, step, fields[channel : channel + 1])
         return _by_node(fields)
 
     def targets(self, latest: int, step: int) -> Tensor:
+        """Return the targets `step` steps after `latest`, in target units (see `WeatherTask`)."""
         fields = self._empty(self._task.out_channels)
         for name, channels in self._task.target_slices.items():
             if name in self._task.input_variables:
@@ -116,7 +118,7 @@ def _require_fields(task: WeatherTask, record: Record, with_targets: bool) -> No
 
 
 class Samples(Dataset[tuple[Tensor, Tensor, Tensor]]):
-    """(inputs, later_forcings, targets), read when asked for.
+    """A data set of (inputs, later_forcings, targets), read when they are asked for.
 
     They are shaped (nodes, in_channels), (steps - 1, nodes, forcings) and (steps, nodes, out_channels).
     """
@@ -125,7 +127,7 @@ class Samples(Dataset[tuple[Tensor, Tensor, Tensor]]):
         self._encoder, self._latest_inputs, self._steps, self._parts = encoder, latest_inputs, steps, parts
 
     def for_stage(self, first: bool, last: bool) -> "Samples":
-        """What a pipeline stage trains on: the first needs no targets, and the last no inputs."""
+        """Return the samples for a pipeline stage: only the first reads inputs, and only the last targets."""
         return Samples(self._encoder, self._latest_inputs, self._steps, with_inputs=first, with_targets=last)
 
     def __len__(self) -> int:
@@ -136,7 +138,7 @@ class Samples(Dataset[tuple[Tensor, Tensor, Tensor]]):
 
 
 def split_times(times: np.ndarray, config: WeatherConfig) -> dict[str, range]:
-    """The time indices of "train", "validation" and "test"."""
+    """Return the time indices of "train", "validation" and "test"."""
 
     def start(option: str, default: int) -> int:
         if (date := getattr(config, option)) is None:
@@ -150,7 +152,7 @@ def split_times(times: np.ndarray, config: WeatherConfig) -> dict[str, range]:
 
 
 def latest_inputs(times: np.ndarray, parts: dict[str, range], split: str, steps: int, step_hours: int) -> np.ndarray:
-    """The later input's index for every sample that spans no gap and has all its targets in the split."""
+    """Return the later input's index for every sample that spans no gap and has all its targets in the split."""
     part = parts[split]
     latest = np.arange(max(part.start - 1, 1), part.stop - steps)
     latest = latest[times[latest + steps] - times[latest - 1] == np.timedelta64((steps + 1) * step_hours, "h")]

@@ -1,4 +1,4 @@
-"""What a weather model reads and predicts, and the arithmetic on batches that follows from it."""
+"""`WeatherTask`: what a weather model reads and predicts, with its rollout, loss and scores."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -26,7 +26,7 @@ _LIGHTLY_WEIGHTED = (
 
 @dataclass(frozen=True, eq=False)
 class WeatherTask:
-    """All that is needed to use a model. Lists of variables are sorted, which is the order of their channels.
+    """A weather model's variables, grid and statistics. Variables are sorted, which is their channels' order.
 
     Batches are (batch, nodes, channels), with nodes latitude-major. Predictions and targets are in target units:
     (value - latest input) / diffs_stddev, or (value - mean) / stddev for a variable that is no input.
@@ -55,17 +55,19 @@ class WeatherTask:
     lon: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the task as JSON values."""
         return {"format": FORMAT, **asdict(self), "lat": self.lat.tolist(), "lon": self.lon.tolist()}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
+        """Rebuild a task from the result of `to_dict`, in this format or an earlier one."""
         values: dict[str, Any] = stored | {"lat": np.array(stored["lat"]), "lon": np.array(stored["lon"])}
         if (found := values.pop("format")) not in (1, FORMAT):
             raise ShardwiseError(f"The run's weather task has format {found}, not {FORMAT}. Upgrade Shardwise.")
         return cls(**values) if found == FORMAT else cls(**values)._from_format_1()
 
     def _from_format_1(self) -> Self:
-        """It had units for targets only, assumed ERA5's unchecked, and took "Pa" by any other name for hPa."""
+        """Upgrade format 1, which kept only targets' units, assumed ERA5's, and could hold levels in Pa."""
         attributes = {name: names.describe(name, {}) for name in self.data_variables}
         assumed = [
             name for name, usual in attributes.items() if self.attributes.get(name, usual)["units"] == usual["units"]
@@ -73,10 +75,10 @@ class WeatherTask:
         for name in {*self.static_variables} - {"geopotential_at_surface"}:  # the others' labels vary between files
             attributes[name]["units"] = units.UNKNOWN
         levels = [level // 100 for level in self.levels] if max(self.levels, default=0) > MAX_HPA else self.levels
-        return replace(self, attributes=attributes | self.attributes, levels=levels).doubting_units(assumed)
+        return replace(self, attributes=attributes | self.attributes, levels=levels).with_checked_units(assumed)
 
-    def doubting_units(self, assumed: Iterable[str]) -> Self:
-        """Mark as unknown those of the `assumed` variables' units that the statistics rule out."""
+    def with_checked_units(self, assumed: Iterable[str]) -> Self:
+        """Return the task with `assumed` variables' units set to unknown where statistics rule them out."""
         attributes = dict(self.attributes)
         for name in {*assumed} & {*attributes}:
             if not units.can_be_in(attributes[name]["units"], name, units.size(self.mean[name], self.stddev[name])):
@@ -85,26 +87,29 @@ class WeatherTask:
 
     @property
     def data_variables(self) -> list[str]:
-        """Those that are read from data rather than computed. Radiation need not be there."""
+        """The variables that are read from data rather than computed. The data may lack radiation."""
         read = {*self.input_variables, *self.target_variables} - {*self.forcing_variables}
         return sorted(read | ({RADIATION} & {*self.forcing_variables} if self.radiation_from_data else set()))
 
     @property
     def data_units(self) -> dict[str, str]:
+        """The units in which the model takes each of `data_variables`."""
         return {name: self.attributes[name]["units"] for name in self.data_variables}
 
     def on_grid(self, lat: np.ndarray, lon: np.ndarray) -> Self:
+        """Return the same task on another grid."""
         return replace(self, lat=np.asarray(lat, np.float64), lon=np.asarray(lon, np.float64))
 
     # Channels
 
     @cached_property
     def static_variables(self) -> list[str]:
+        """The inputs that do not change with time."""
         return sorted(set(self.input_variables) - {*self.target_variables, *self.forcing_variables})
 
     @cached_property
     def input_slices(self) -> dict[tuple[str, int], slice]:
-        """Channels by variable and step: -1 and 0 are the input times, and 1 is the time to predict."""
+        """The input channels by variable and step: -1 and 0 are the input times, 1 the time to predict."""
         statics = self.static_variables
         keys = [(name, step) for name in self.input_variables for step in ((0,) if name in statics else (-1, 0))]
         keys += [(name, 1) for name in self.forcing_variables]
@@ -112,14 +117,17 @@ class WeatherTask:
 
     @cached_property
     def target_slices(self) -> dict[str, slice]:
+        """The output channels of each target variable."""
         return dict(zip(self.target_variables, self._slices(self.target_variables), strict=True))
 
     @property
     def in_channels(self) -> int:
+        """The number of the model's input channels."""
         return max(channels.stop for channels in self.input_slices.values())
 
     @property
     def out_channels(self) -> int:
+        """The number of the model's output channels."""
         return max(channels.stop for channels in self.target_slices.values())
 
     def _slices(self, variables: list[str]) -> Iterator[slice]:
@@ -131,7 +139,7 @@ class WeatherTask:
     # Batches
 
     def rollout(self, model: Callable[[Tensor], Tensor], inputs: Tensor, later_forcings: Tensor) -> Iterator[Tensor]:
-        """Each step's prediction. `later_forcings` is (batch, steps - 1, nodes, forcings)."""
+        """Yield each step's prediction, autoregressively. `later_forcings` is (batch, steps - 1, nodes, forcings)."""
         prediction = output = model(inputs).to(inputs.dtype)
         yield prediction
         for forcings in later_forcings.unbind(1):
@@ -141,34 +149,34 @@ class WeatherTask:
             yield prediction
 
     def advance(self, inputs: Tensor, output: Tensor, forcings: Tensor) -> Tensor:
-        """The next step's inputs, from this step's inputs, the model's output, and the next step's forcings."""
+        """Return the next step's inputs, from this step's inputs and output and the next step's forcings."""
         tables = self._tables(inputs)
         state = torch.addcmul(inputs.index_select(-1, tables.latest), output, tables.output_to_input)
         return torch.cat([inputs, state, forcings], -1).index_select(-1, tables.next_inputs)
 
     def loss(self, prediction: Tensor, target: Tensor, kind: Literal["weighted", "mse"] = "weighted") -> Tensor:
-        """One step's loss, as the mean over the batch. "weighted" is by area, level and variable."""
+        """Return one step's loss, as the mean over the batch. "weighted" is by area, level and variable."""
         errors = self._zonal_squared_errors(prediction, target)
         return errors.mean() if kind == "mse" else (errors * self._tables(target).loss_weights).sum()
 
     def squared_errors(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Each target variable's area-weighted mean squared error in physical units, over batch and levels."""
+        """Return each target's area-weighted mean squared error in physical units, over batch and levels."""
         tables = self._tables(target)
         errors = (self._zonal_squared_errors(prediction, target) * tables.area).sum(0) * tables.scale.square()
         return torch.stack([errors[channels].mean() for channels in self.target_slices.values()])
 
     def persistence(self, inputs: Tensor) -> Tensor:
-        """The forecast that nothing changes; the mean for a target that is no input."""
+        """Return the forecast that nothing changes, which is the mean for a target that is no input."""
         return inputs.new_zeros(()).expand(*inputs.shape[:-1], self.out_channels)
 
     def physical(self, prediction: Tensor, inputs: Tensor) -> Tensor:
-        """A prediction or a target in physical units. `inputs` are those that it is relative to."""
+        """Return a prediction or a target in physical units. `inputs` are those that it is relative to."""
         tables = self._tables(inputs)
         latest = inputs.index_select(-1, tables.latest) * tables.is_residual
         return latest * tables.stddev + prediction * tables.scale + tables.mean
 
     def _zonal_squared_errors(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """(lat, channels): means over batch and longitude."""
+        """Return the squared errors averaged over batch and longitude, shaped (lat, channels)."""
         return (prediction - target).square().unflatten(1, (len(self.lat), len(self.lon))).mean((0, 2))
 
     def _tables(self, like: Tensor) -> "ChannelTables":
@@ -177,7 +185,7 @@ class WeatherTask:
 
 @dataclass(frozen=True)
 class ChannelTables:
-    """By target channel, unless it says otherwise."""
+    """A task's scales, weights and channel indices as tensors. Each is by target channel, unless it says not."""
 
     mean: Tensor
     stddev: Tensor
@@ -200,6 +208,8 @@ class ChannelTables:
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)  # tables first made for a forecast must still serve a backward pass
 def channel_tables(task: WeatherTask, device: torch.device) -> ChannelTables:
+    """Return a task's tables on a device, made once for each."""
+
     def floats(values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
@@ -239,7 +249,7 @@ def _next_inputs(task: WeatherTask) -> np.ndarray:
 
 
 def _area_shares(lat: np.ndarray) -> np.ndarray:
-    """Each latitude's band reaches halfway to its neighbours, and never past a pole."""
+    """Return each latitude's share of the globe. Its band reaches halfway to its neighbours, or to the pole."""
     padded = np.pad(lat, 1, mode="reflect", reflect_type="odd")
     bands = np.diff(np.sin(np.deg2rad(np.clip((padded[1:] + padded[:-1]) / 2, -90, 90))))
     return bands / bands.sum()
