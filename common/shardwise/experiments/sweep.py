@@ -183,8 +183,8 @@ def _settings(run: PlannedRun) -> dict[str, str]:
         values["the DeepSpeed config"] = _json_digest(file)
     for key, value in run.options:
         values |= dotted(read_mapping(value, "config")) if key == "config" else {key: value}
-    if (given := values.get("deepspeed_config")) and (file := expand_home(given, "deepspeed_config")).is_file():
-        values[_GIVEN_JSON] = _json_digest(file)
+    if (given := values.get("deepspeed_config")) and (path := expand_home(given, "deepspeed_config")).is_file():
+        values[_GIVEN_JSON] = _json_digest(path)
     return {key: as_text(value) for key, value in values.items()}
 
 
