@@ -138,6 +138,7 @@ def assemble(
     for rain in _series(variables):
         if rain.name.startswith(names.HOURLY_PRECIPITATION):
             refuse_running_totals(rain, [times[0] - step, times[-1] - DAY])
+        if rain.name == names.HOURLY_PRECIPITATION:  # a folder may mix ERA5's files with ERA5-Land's
             checks.append(partial(refuse_running_totals, rain, list(rain.timelines[0].starts[1:])))
     checks += [timeline.check_sizes for series in _series(variables) for timeline in series.timelines]
 

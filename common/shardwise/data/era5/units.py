@@ -105,9 +105,8 @@ def differ_in_size(
 def _plain(text: str) -> str:
     text = text.lower().replace("**", "").translate(str.maketrans("⁻¹²³·_", "-123  ", "^{}"))
     text = re.sub(r"(degrees?|deg|°) *", "deg", text.replace("(0 - 1)", "1"))
-    return (
-        re.sub(r" of water( equivalent)?|geopotential |decimal |arc ?(?=deg)", "", text).replace(" per ", "/").strip()
-    )
+    text = re.sub(r" of water( equivalent)?|geopotential |decimal |arc ?(?=deg)", "", text)
+    return text.replace(" per ", "/").strip()
 
 
 def _parse(text: str) -> Unit | None:
