@@ -43,13 +43,14 @@ AWKWARD_LSTM = [
     *("--batch_size", 9, "--sorter_workers", 3, "--micro_batch_size", 3, "--model.width", 7, "--epochs", 2),
     *("--data.generated_words", 9001, "--data.generated_tokens", 1579, "--decay_epochs", 1),
 ]
+# The last batch has one image, so BatchNorm meets a rank without any.
+AWKWARD_IMAGES = ["--epochs", 2, "--batch_size", 19, "--data.generated_train_samples", 4 * 19 + 1]
 RECIPES = {
     "tfno": AWKWARD_TFNO,
     "tfno-d-rr": [*AWKWARD_TFNO, "--sorter", "D-RR", "--epochs", 2],
     "lstm": AWKWARD_LSTM,
-    # The last batch has one image, so BatchNorm meets a rank without any.
-    "mnist": [*MNIST, "--epochs", 2, "--batch_size", 19, "--data.generated_train_samples", 81],
-    "resnet": [*RESNET, "--epochs", 2, "--batch_size", 19, "--data.generated_train_samples", 81],
+    "mnist": [*MNIST, *AWKWARD_IMAGES, "--model.channels=[32,64]"],  # wide enough for Winograd's convolution
+    "resnet": [*RESNET, *AWKWARD_IMAGES],
     "graphcast": [
         *GRAPHCAST,
         *("--epochs", 1, "--batch_size", 5, "--micro_batch_size", 2, "--clip_norm", 0.05, "--test_steps", 1),
