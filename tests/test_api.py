@@ -64,9 +64,10 @@ def entries(section):
 
 
 def public_paths():
-    for file in LIBRARY.rglob("__init__.py"):
-        package = ".".join(file.parent.relative_to(LIBRARY.parent).parts)
-        yield from (f"{package}.{name}" for name in getattr(import_module(package), "__all__", ()))
+    for file in LIBRARY.rglob("*.py"):
+        if b"__all__" in file.read_bytes():
+            module = ".".join(file.relative_to(LIBRARY.parent).with_suffix("").parts).removesuffix(".__init__")
+            yield from (f"{module}.{name}" for name in import_module(module).__all__)
     for name in ("Accelerator", "Run", "RunConfig"):
         ours = [base for base in getattr(shardwise, name).__mro__ if base.__module__.startswith("shardwise")]
         for member, value in (item for base in ours for item in vars(base).items()):

@@ -1,20 +1,37 @@
-"""The import directions that docs/architecture.md states, read from its table and held against the source."""
+"""Holds the source to docs/architecture.md: its table of folders, and its list of other libraries' private names."""
 
 import ast
+import inspect
 import re
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
+from pkgutil import resolve_name as load
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 LIBRARY = ROOT / "common/shardwise"
-ROWS = re.findall(r"^\| `(\w+)/` \|.*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-MAY_IMPORT = {package: re.findall(r"`([\w.]+)`", names) for package, names in ROWS}
-PACKAGES = {path.parent.name for path in LIBRARY.glob("*/__init__.py")}
-ON_TOP = ("__init__.py", "cli.py")
+PAGE = (ROOT / "docs/architecture.md").read_text()
+SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
+ROWS = re.findall(r"^\| (`.*?) \|", SECTIONS["The folders"], re.M)
+LEVELS = {name: level for level, row in enumerate(ROWS) for name in re.findall(r"`(\w+)", row)}
+PRIVATE_NAMES = [
+    (owner, name)
+    for owner, names in re.findall(r"^\| `(.*?)` \| (.*) \|$", SECTIONS["Private names"], re.M)
+    for name in re.findall(r"`(\w+)`", names)
+]
+FILES = {
+    ".".join(path.relative_to(LIBRARY.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in LIBRARY.rglob("*.py")
+}
 BACKEND_LIBRARIES = ("deepspeed", "torch.distributed.fsdp", "torch.distributed.tensor")
+# ShardedLoader's public path is in backends/.
+UPWARD = {("shardwise.backends.loader", f"shardwise.accelerator.{name}") for name in ("sorting", "workers")}
 
 
-def imports(path, package):
+def imports(path, package=""):
     """Full dotted names, those in functions too."""
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
@@ -28,31 +45,52 @@ def within(name, prefixes):
     return any(f"{name}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def library_imports():
-    for path in [*LIBRARY.glob("*.py"), *(path for name in PACKAGES for path in (LIBRARY / name).rglob("*.py"))]:
-        file = path.relative_to(LIBRARY)
-        yield from ((file, name) for name in imports(path, ".".join(["shardwise", *file.parts[:-1]])))
+def row_name(module):
+    return f"{module}.__init__".split(".")[1]
 
 
-def test_the_table_has_every_package_and_points_down():
-    order = list(MAY_IMPORT)
-    assert set(order) == PACKAGES
-    for place, package in enumerate(order):
-        assert [name for name in MAY_IMPORT[package] if not within(name, order[place + 1 :])] == [], package
+@pytest.fixture(scope="module")
+def imported():
+    """What each of the library's modules imports."""
+    packages = {module: ".".join(path.parent.relative_to(LIBRARY.parent).parts) for module, path in FILES.items()}
+    return {module: set(imports(path, packages[module])) for module, path in FILES.items()}
 
 
-def test_the_library_imports_only_what_the_table_allows():
-    shared = [path.stem for path in LIBRARY.glob("*.py") if path.name not in ON_TOP]
-    strays = []
-    for file, name in library_imports():
-        if str(file) in ON_TOP:
-            continue
-        home = file.parts[0]
-        allowed = [f"shardwise.{part}" for part in (home, *MAY_IMPORT.get(home, ()), *shared)]
-        goes_up = within(name, ["shardwise"]) and not within(name, allowed)
-        if goes_up or (home != "backends" and within(name, BACKEND_LIBRARIES)):
-            strays.append(f"{file} imports {name}")
-    assert strays == []
+@pytest.fixture(scope="module")
+def graph(imported):
+    """The library's modules that each of them imports."""
+    return {
+        module: {name if name in FILES else name.rpartition(".")[0] for name in names if within(name, ["shardwise"])}
+        for module, names in imported.items()
+    }
+
+
+def test_the_table_has_every_folder_and_loose_file():
+    assert set(LEVELS) == set(map(row_name, FILES))
+
+
+def test_imports_point_down_the_table(graph):
+    upward = {
+        (module, other)
+        for module, others in graph.items()
+        for other in others
+        if row_name(other) != row_name(module) and LEVELS[row_name(other)] <= LEVELS[row_name(module)]
+    }
+    assert sorted(upward - UPWARD) == []
+
+
+def test_no_files_import_each_other_in_a_circle(graph):
+    TopologicalSorter(graph).prepare()  # its error lists the circle
+
+
+def test_no_folder_has_over_15_files():
+    counts = Counter(path.parent for path in FILES.values())
+    assert {folder: count for folder, count in counts.items() if count > 15} == {}
+
+
+def test_only_backends_and_the_json_reader_import_deepspeed_and_fsdp(imported):
+    users = {module for module, names in imported.items() for name in names if within(name, BACKEND_LIBRARIES)}
+    assert {module for module in users if row_name(module) != "backends"} == {"shardwise.launch.deepspeed_config"}
 
 
 def test_no_recipe_asks_which_backend_is_running():
@@ -61,4 +99,20 @@ def test_no_recipe_asks_which_backend_is_running():
     for path in recipes:
         read = {node.attr for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Attribute)}
         assert not read & {"backend", "distributed_type", "launcher"}, path
-        assert [name for name in imports(path, "") if within(name, ["deepspeed", "torch.distributed"])] == [], path
+        assert [name for name in imports(path) if within(name, ["deepspeed", "torch.distributed"])] == [], path
+
+
+def test_the_files_that_the_page_names_exist():
+    named = set(re.findall(r"`([\w/]+\.py)`", PAGE))
+    assert [name for name in named if not ((LIBRARY / name).exists() or (ROOT / name).exists())] == []
+
+
+def test_the_private_names_of_other_libraries_exist_and_are_used(monkeypatch):
+    """Some are set only on live objects, so for those the owner's source is searched."""
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    ours = "".join(path.read_text() for path in FILES.values())
+    assert PRIVATE_NAMES
+    for owner, name in PRIVATE_NAMES:
+        word = rf"\b{name}\b"
+        assert hasattr(load(owner), name) or re.search(word, inspect.getsource(load(owner))), f"{owner} has no {name}"
+        assert re.search(word, ours), f"{name} is no longer used"
