@@ -96,8 +96,9 @@ def _dft_matrix(
 
 
 def _fft(field: Tensor, modes: Sequence[int]) -> Tensor:
-    grid = field.shape[:-2]
-    values = torch.fft.rfft(field.movedim((-2, -1), (0, 1)), norm="forward")[..., : modes[-1]]
+    *grid, batch, channels = field.shape
+    signals = _Transpose.apply(field.reshape(-1, batch * channels)).view(batch, channels, *grid)
+    values = torch.view_as_complex(_TruncatedRealFFT.apply(signals, modes[-1]))
     for axis in range(len(grid) - 1):
         kept = _frequencies(grid[axis], modes[axis], 0, field.device)
         values = torch.fft.fft(values, dim=axis + 2, norm="forward").index_select(axis + 2, kept)
@@ -111,9 +112,41 @@ def _inverse_fft(spectrum: Tensor, grid: Sequence[int], shifts: Sequence[int]) -
         kept = _frequencies(grid[axis], modes[axis], shifts[axis], values.device)
         full = values.new_zeros(batch, channels, *grid[: axis + 1], *modes[axis + 1 :])
         values = torch.fft.ifft(full.index_copy_(axis + 2, kept, values), dim=axis + 2, norm="forward")
+    signals = _inverse_real_fft(values.real, values.imag, grid[-1])
+    return _Transpose.apply(signals.reshape(batch * channels, -1)).view(*grid, batch, channels)
+
+
+def _inverse_real_fft(real: Tensor, imaginary: Tensor, size: int) -> Tensor:
     # cuFFT's result is undefined unless the modes that are their own mirror image are real.
-    values = torch.complex(values.real, values.imag * _mirrored(grid[-1], modes[-1], values.device))
-    return torch.fft.irfft(values, n=grid[-1], norm="forward").movedim((0, 1), (-2, -1))
+    values = torch.complex(real, imaginary * _mirrored(size, real.shape[-1], real.device))
+    return torch.fft.irfft(values, n=size, norm="forward")
+
+
+class _Transpose(torch.autograd.Function):
+    """A transposed copy of a matrix, and of its gradient: that and a contiguous FFT beat an FFT with strides."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        return matrix.T.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.T.contiguous()
+
+
+class _TruncatedRealFFT(torch.autograd.Function):
+    """The first modes along the last axis, as (..., mode, 2). Autograd's backward would be a full complex FFT."""
+
+    @staticmethod
+    def forward(ctx: Any, signals: Tensor, count: int) -> Tensor:
+        ctx.size = signals.shape[-1]
+        return torch.view_as_real(torch.fft.rfft(signals))[..., :count, :] / ctx.size
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        repeats = 1 + _mirrored(ctx.size, grad.shape[-2], grad.device)
+        real, imaginary = (grad / (repeats * ctx.size)[:, None]).unbind(-1)
+        return _inverse_real_fft(real, imaginary, ctx.size), None
 
 
 def along_axis(matrix: Tensor, values: Tensor, leading: int) -> Tensor:
