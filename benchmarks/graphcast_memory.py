@@ -9,7 +9,8 @@ from torch import nn
 
 from measuring import gibibytes, print_header, print_row, run
 from shardwise.accelerator.blocks import recompute_blocks
-from shardwise.models.graphcast import GraphCastConfig, cached_graphs, graphcast_layers
+from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
+from shardwise.models.graphcast.graphs import cached_graphs
 from shardwise.models.layers import LayerStack
 from stock_graphcast import StockGraphCast
 from weather_sizes import MEDIUM_MODEL, noise_file

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shardwise.models.graphcast import Edges, GraphCastConfig, Graphs
+from shardwise.models.graphcast import GraphCastConfig
+from shardwise.models.graphcast.graphs import Edges, Graphs
 
 # The inputs of MLPs, in the order that they are concatenated.
 _INPUTS = ("channels", "features", "edge", "sender", "receiver", "node", "messages")

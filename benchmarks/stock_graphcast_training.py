@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from shardwise.data.weather import WeatherConfig, load_weather
-from shardwise.models.graphcast import GraphCastConfig, cached_graphs
+from shardwise.models.graphcast import GraphCastConfig
+from shardwise.models.graphcast.graphs import cached_graphs
 from stock_graphcast import StockGraphCast
 from stock_training import RANKS, replicated, shuffled, time_training
 from weather_sizes import MEDIUM_MODEL, noise_file

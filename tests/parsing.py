@@ -1,12 +1,8 @@
 """Parses a command line as the TFNO recipe does."""
 
-import sys
-
-from launching import ROOT
-from shardwise.config import parse_config
-
-sys.path.append(str(ROOT / "recipes"))
 from tfno import Config
+
+from shardwise.config import parse_config
 
 
 def parse(*arguments):

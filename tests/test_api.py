@@ -15,12 +15,6 @@ from launching import ROOT, as_a_rank
 
 LIBRARY = ROOT / "common/shardwise"
 SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S))
-# Exported for the library's own use.
-INTERNAL = {
-    "shardwise.data.era5": "Record open_record simulate_atmosphere",
-    "shardwise.data.text": "END_OF_LINE PADDING UNKNOWN Windows",
-    "shardwise.models.graphcast": "Edges Graphs build_graphs cached_graphs convert_deepmind_weights deepmind_names",
-}
 # What the recipes and docs of 0.1.0 import or name. Users have copies of them: add to this, and never take away.
 RELEASED = {
     "shardwise": "Accelerator Run RunConfig ShardwiseError one_cycle run_recipe step_decay warmup_cosine",
@@ -88,7 +82,7 @@ def test_a_released_import_path_resolves(path):
 
 def test_the_reference_lists_every_public_name():
     listed = [resolve_name(path) for section in SECTIONS.values() for path, _ in entries(section)]
-    public = {*public_paths(), *paths(RELEASED)} - set(paths(INTERNAL))
+    public = {*public_paths(), *paths(RELEASED)}
     assert sorted(path for path in public if resolve_name(path) not in listed) == []
 
 

@@ -5,7 +5,9 @@ import netCDF4
 import numpy as np
 import pytest
 
-from shardwise.data.era5 import open_record, simulate, simulate_atmosphere
+from shardwise.data.era5 import simulate
+from shardwise.data.era5.load import open_record
+from shardwise.data.era5.simulate import simulate_atmosphere
 from shardwise.errors import ShardwiseError
 
 

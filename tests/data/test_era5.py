@@ -12,8 +12,8 @@ import pytest
 import xarray as xr
 from cachetools import LRUCache
 
-from shardwise.data.era5 import handles, open_record, pieces
-from shardwise.data.era5.load import assemble, select
+from shardwise.data.era5 import handles, pieces
+from shardwise.data.era5.load import assemble, open_record, select
 from shardwise.data.era5.sources import as_url
 from shardwise.errors import ShardwiseError
 from weather_data import GRID, HOUR, START, era5_dataset, save, serving

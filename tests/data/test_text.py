@@ -19,7 +19,8 @@ from safetensors.torch import save_file
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from shardwise.data.text import PADDING, TextConfig, Windows, load_text
+from shardwise.data.text import TextConfig, load_text
+from shardwise.data.text.windows import PADDING, Windows
 from shardwise.errors import ShardwiseError
 from shardwise.models.lstm import LanguageModel, LSTMConfig
 from shardwise.tasks.text import predict

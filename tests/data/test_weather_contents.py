@@ -9,7 +9,9 @@ import xarray as xr
 import zarr
 
 from shardwise import ShardwiseError
-from shardwise.data.era5 import Record, open_record, simulate_atmosphere
+from shardwise.data.era5.load import open_record
+from shardwise.data.era5.record import Record
+from shardwise.data.era5.simulate import simulate_atmosphere
 from weather_data import HOUR, PRESSURE, RAIN, START, TEMPERATURE, era5_dataset, load, save, serving, weather
 
 

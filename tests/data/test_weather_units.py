@@ -6,7 +6,7 @@ import torch
 import xarray as xr
 
 from shardwise import ShardwiseError
-from shardwise.data.era5 import open_record
+from shardwise.data.era5.load import open_record
 from shardwise.data.era5.units import conversion
 from shardwise.data.weather import WeatherTask
 from shardwise.forecast.predict import predict

@@ -16,13 +16,15 @@ from matplotlib.image import imread
 from shardwise import RunConfig, cli
 from shardwise.checkpoints.model_file import load_model
 from shardwise.config import parse_config
-from shardwise.data.era5 import open_record
+from shardwise.data.era5.load import open_record
 from shardwise.data.weather import WeatherTask
 from shardwise.data.weather.forcings import RADIATION
 from shardwise.data.weather.samples import Encoder
 from shardwise.forecast import forecast_errors, plot_maps, plot_rmse, rmse_metrics
 from shardwise.forecast.deepmind import import_graphcast
-from shardwise.models.graphcast import GraphCastConfig, build_graphs, deepmind_names, graphcast_layers
+from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
+from shardwise.models.graphcast.convert import deepmind_names
+from shardwise.models.graphcast.graphs import build_graphs
 from shardwise.models.layers import LayerStack
 from weather_data import PRESSURE, RAIN, TEMPERATURE, make_run, save_run, weather
 

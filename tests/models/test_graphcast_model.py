@@ -16,15 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels import chunks, linear
-from shardwise.models.graphcast import (
-    GraphCastConfig,
-    build_graphs,
-    cached_graphs,
-    convert_deepmind_weights,
-    deepmind_names,
-    graphcast_layers,
-)
-from shardwise.models.graphcast.graphs import multi_mesh
+from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
+from shardwise.models.graphcast.convert import convert_deepmind_weights, deepmind_names
+from shardwise.models.graphcast.graphs import build_graphs, cached_graphs, multi_mesh
 from shardwise.models.layers import LayerStack, balance
 
 STOCK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "stock_graphcast.py"))

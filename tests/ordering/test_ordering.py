@@ -1,12 +1,13 @@
 """The samplers, against the algorithm written out for one process, and on real ranks."""
 
 import math
-import sys
 
+import plain_sorting
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from plain_sorting import CASES, EPOCHS, loss_of, problem, train
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
@@ -14,7 +15,6 @@ from launching import (
     LSTM,
     MNIST,
     RESNET,
-    ROOT,
     TFNO,
     as_a_rank,
     as_json,
@@ -31,10 +31,6 @@ from shardwise import Accelerator, ShardwiseError
 from shardwise.checkpoints.registered import StoredState
 from shardwise.checkpoints.store import Checkpoint
 from shardwise.ordering import DRR, CDGraB
-
-sys.path.append(str(ROOT / "tests/scripts"))
-import plain_sorting
-from plain_sorting import CASES, EPOCHS, loss_of, problem, train
 
 GRAB = [*LSTM, "--sorter", "CD-GraB", "--sorter_workers", 4]
 RECIPES = {

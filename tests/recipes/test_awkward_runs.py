@@ -24,7 +24,7 @@ from launching import (
     succeed,
     summary,
 )
-from shardwise.data.era5 import simulate_atmosphere
+from shardwise.data.era5.simulate import simulate_atmosphere
 
 SPLITS = {"train": 17, "val": 1, "test": 11}  # the last training batch has one sample
 SPLIT_TIMES = ["--data.validation_start", "2000-01-05T18:00", "--data.test_start", "2000-01-06T00:00"]

@@ -31,7 +31,7 @@ from launching import (
 from plain_loops import train_plainly
 from shardwise.checkpoints.model_file import load_model
 from shardwise.config import parse_config
-from shardwise.data.era5 import simulate_atmosphere
+from shardwise.data.era5.simulate import simulate_atmosphere
 from shardwise.forecast.predict import predict
 
 # Clipping that bites, and a last batch of one sample, which leaves a replica without any.

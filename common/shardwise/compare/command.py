@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from shardwise.compare import DEFAULT_TOLERANCE
 from shardwise.errors import ShardwiseError
 from shardwise.utils.formatting import printable
 
+DEFAULT_TOLERANCE = 1e-4
 _NOT_CONFIRMED, _BAD_INPUT = 1, 2
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwise.compare import DEFAULT_TOLERANCE
 from shardwise.compare.record import Record, find_runs, read_record
 from shardwise.compare.verdicts import Verdict, judge
 from shardwise.run.experiment import flatten, with_later_options
@@ -155,7 +154,7 @@ class Comparison:
         return f"Agreement cannot be confirmed: {run.label} {verdict.words}."
 
 
-def compare(paths: Sequence[Path], tolerance: float = DEFAULT_TOLERANCE) -> Comparison:
+def compare(paths: Sequence[Path], tolerance: float) -> Comparison:
     """Read and compare the runs at or under the paths."""
     runs = [read_record(name, path) for name, path in find_runs(paths).items()]
     settings = differing_settings(runs)

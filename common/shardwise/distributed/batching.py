@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import ceil
+from typing import Any
 
 from shardwise.launch.settings import ACCUMULATION, BATCH, MICRO_BATCH, MICRO_BATCH_FLAG, AgreedSettings, contradiction
-from shardwise.ordering.drr import Step
 
 
 @dataclass(frozen=True)
 class UnitPart:
     """A micro-batch's place in one of CD-GraB's units."""
 
-    step: Step
+    step: Any
+    """The sorter's plan of the batch."""
     turn: int
     share: float
     closes_unit: bool

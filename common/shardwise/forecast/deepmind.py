@@ -19,7 +19,8 @@ from shardwise.data.weather import WeatherTask
 from shardwise.data.weather.forcings import FORCINGS, PROGRESS
 from shardwise.data.weather.task import Statistic
 from shardwise.errors import ShardwiseError
-from shardwise.models.graphcast import GraphCastConfig, convert_deepmind_weights
+from shardwise.models.graphcast import GraphCastConfig
+from shardwise.models.graphcast.convert import convert_deepmind_weights
 from shardwise.utils.files import flush_to_disk
 
 # A checkpoint stores only how long its inputs last. The step is that of all the published models.

@@ -8,7 +8,9 @@ import torch
 from tqdm import tqdm
 
 from shardwise.checkpoints.model_file import load_model
-from shardwise.data.era5 import Record, handles, open_record
+from shardwise.data.era5 import handles
+from shardwise.data.era5.load import open_record
+from shardwise.data.era5.record import Record
 from shardwise.data.weather import WeatherTask
 from shardwise.data.weather.samples import Encoder
 from shardwise.errors import ShardwiseError

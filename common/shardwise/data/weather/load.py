@@ -9,7 +9,9 @@ from typing import Literal
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from shardwise.data.era5 import Record, open_record, simulate_atmosphere
+from shardwise.data.era5.load import open_record
+from shardwise.data.era5.record import Record
+from shardwise.data.era5.simulate import simulate_atmosphere
 from shardwise.data.listing import report_unused
 from shardwise.data.weather.forcings import FORCINGS, PROGRESS, RADIATION, compute_forcing
 from shardwise.data.weather.samples import Encoder, Samples, latest_inputs, split_times

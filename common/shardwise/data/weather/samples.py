@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shardwise.data.era5 import Record, units
+from shardwise.data.era5 import units
+from shardwise.data.era5.record import Record
 from shardwise.data.weather.forcings import RADIATION, compute_forcing
 from shardwise.data.weather.task import WeatherTask
 from shardwise.errors import ShardwiseError
