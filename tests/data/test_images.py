@@ -29,11 +29,10 @@ from torchvision.transforms import functional as stock
 
 from shardwise.classification.predict import predict
 from shardwise.data.images import ImageConfig, ImageFormat, Transform, load_images, store
-from shardwise.data.images.pixels import Encoded, decode
-from shardwise.data.images.scale import training_whites
-from shardwise.data.images.unlabelled import read_images
+from shardwise.data.images.load import read_images
+from shardwise.data.images.pixels import Encoded, decode, training_whites
 from shardwise.errors import ShardwiseError
-from shardwise.utils.tables import csv_text
+from shardwise.utils.formatting import csv_text
 
 GREY = ImageFormat(1, 8, (0.1307,), (0.3081,))
 COLOUR = ImageFormat(3, 16, (0.4, 0.5, 0.6), (0.2, 0.25, 0.3))
@@ -387,6 +386,16 @@ def test_deep_images_keep_their_picture_and_brightness_in_training_and_predict(
 def test_values_that_one_scale_cannot_show_are_refused(tmp_path, usual, odd, dtype, message, memory_gb):
     put(deep_folders(tmp_path, usual.astype(dtype)) / "test/b/odd.png", deep(odd.astype(dtype)))
     with pytest.raises(ShardwiseError, match=rf"\A\S+odd\.png.*{message}"):
+        load(tmp_path, memory_gb=memory_gb)
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+@pytest.mark.parametrize(("train", "test", "dtype"), [(255, 1, np.float32), (65535, 4095, np.uint16)])
+def test_a_split_on_another_scale_is_refused(tmp_path, train, test, dtype, memory_gb):
+    deep_folders(tmp_path, (RAMP * train).astype(dtype))
+    for name in "ab":
+        put(tmp_path / f"test/{name}/0.png", deep((RAMP * test).astype(dtype)))
+    with pytest.raises(ShardwiseError, match=rf"test/a/0\.png and the rest of its split stay within {test},"):
         load(tmp_path, memory_gb=memory_gb)
 
 

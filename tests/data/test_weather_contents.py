@@ -7,20 +7,12 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from test_era5 import HOUR, START, save, server  # noqa: F401
-from test_era5 import weather as hourly_weather
-from test_weather import PRESSURE, RAIN, TEMPERATURE, weather
 
 from shardwise import ShardwiseError
-from shardwise.data.era5 import Record, handles, open_record, simulate_atmosphere
-from shardwise.data.weather import WeatherConfig, load_weather
-
-
-def load(path, task=None, **options):
-    try:
-        return load_weather(WeatherConfig(path=str(path), **options), task)
-    finally:
-        handles.close_all()
+from shardwise.data.era5.load import open_record
+from shardwise.data.era5.record import Record
+from shardwise.data.era5.simulate import simulate_atmosphere
+from weather_data import HOUR, PRESSURE, RAIN, START, TEMPERATURE, era5_dataset, load, save, serving, weather
 
 
 def changed(index, by=5000):
@@ -73,7 +65,13 @@ def test_statistics_follow_the_last_chunk_of_many(tmp_path):
     assert load(tmp_path).task.mean[TEMPERATURE] == pytest.approx(np.add(before, 1), abs=1e-4)
 
 
-def test_a_served_store_is_measured_again_when_it_is_rewritten(tmp_path, server):  # noqa: F811
+@pytest.fixture
+def server(tmp_path):
+    with serving(tmp_path) as served:
+        yield served
+
+
+def test_a_served_store_is_measured_again_when_it_is_rewritten(tmp_path, server):
     weather().to_zarr(tmp_path / "a", zarr_format=2)
     first = load(f"{server[0]}/a")
     assert first.fingerprint == load(tmp_path / "a").fingerprint
@@ -128,13 +126,13 @@ def padded(data, before, after):
     return data.reindex(time=START + np.arange(-before, 40 + after) * 6 * HOUR)
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 1), (3, 0), (100, 300)])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (3, 0), (100, 300), (1995, 1165)])
 def test_padding_is_left_out_and_named(before, after, tmp_path, caplog):
     data = weather()
     data["land_sea_mask"] = data.land_sea_mask.expand_dims(time=data.time)  # ARCO-ERA5 pads its statics too
     padded(data, before, after).to_zarr(tmp_path / "a", zarr_format=2)
     assert load(tmp_path / "a").fingerprint == load(save(tmp_path / "b", weather())).fingerprint
-    assert f"the {after or before} time(s) from" in caplog.text and "padding" in caplog.text
+    assert f"the {after or before:,} time(s) from" in caplog.text and "padding" in caplog.text
 
 
 @pytest.mark.parametrize("hole", range(30, 39))
@@ -184,7 +182,7 @@ def test_whatever_goes_unused_is_named(tmp_path, caplog):
 
 
 def showers(hours):
-    data = hourly_weather(hours)[["2m_temperature"]]
+    data = era5_dataset(hours)[["2m_temperature"]]
     amounts = np.random.default_rng(1).exponential(1e-3, data["2m_temperature"].shape)
     return data.assign(tp=data["2m_temperature"].copy(data=np.where(amounts > 1e-3, amounts, 0)))
 
@@ -200,6 +198,14 @@ def test_a_running_total_without_attributes_is_refused(reset_hours, steady, tmp_
     data["tp"][:] = data.tp.values.reshape(-1, reset_hours, 5, 8).cumsum(1).reshape(-1, 5, 8)
     with pytest.raises(ShardwiseError, match="accumulated since midnight or a forecast's start"):
         open_record(save(tmp_path / "total", data))
+
+
+@pytest.mark.parametrize("reset_steps", [4, 40])
+def test_a_running_total_that_is_named_as_each_steps_sum_is_refused(reset_steps, tmp_path):
+    data = weather()
+    data[RAIN][:] = data[RAIN].values.reshape(-1, reset_steps, 7, 12).cumsum(1).reshape(-1, 7, 12)
+    with pytest.raises(ShardwiseError, match=f"{RAIN} falls nowhere .* steps from 2020-01-01T00"):
+        open_record(save(tmp_path, data))
 
 
 def test_a_running_total_among_hourly_files_is_refused(tmp_path):
@@ -220,6 +226,13 @@ def test_time_bounds_say_what_a_value_covers(tmp_path):
         np.testing.assert_allclose(record.read(RAIN, 1)[0], data.tp.sel(time=START + 12 * HOUR), rtol=1e-6)
     with pytest.raises(ShardwiseError, match="accumulated over 6 hours"):
         open_record(tmp_path / "rolling", step_hours=12)
+
+
+def test_time_bounds_without_a_length_say_nothing_of_the_rain(tmp_path):
+    data = showers(range(1, 49))
+    data["time"].attrs["bounds"], data["time"].encoding["units"] = "bounds", "hours since 2020-01-01"
+    record = open_record(save(tmp_path, data.assign(bounds=(("time", "two"), data.time.values[:, None].repeat(2, 1)))))
+    np.testing.assert_allclose(record.read(RAIN, 1)[0], data.tp[6:12].sum("time"), rtol=1e-6)
 
 
 def write_grib(path, messages, edition=1):

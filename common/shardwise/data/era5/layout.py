@@ -1,17 +1,19 @@
-"""Recognising the dimensions of a file's variables, under the names that ERA5's many deliveries give them."""
+"""Recognise a file's variables and their dimensions, under the names that ERA5's many distributions give them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypedDict
 
 import numpy as np
 import xarray as xr
 
-from shardwise.data.era5 import grib, handles, names, units
-from shardwise.data.era5.grid import Grid
-from shardwise.data.era5.pieces import Piece, TimeAxis
+from shardwise.data.era5 import handles, names, units
+from shardwise.data.era5.pieces import Grid, Piece, TimeAxis
 from shardwise.data.era5.record import Kind
 from shardwise.data.era5.sources import Source
 from shardwise.data.listing import report_unused
 from shardwise.errors import ShardwiseError
+from shardwise.utils.fingerprint import remembered
 
 LATITUDES = ("latitude", "lat")
 LONGITUDES = ("longitude", "lon")
@@ -20,10 +22,11 @@ LEVELS = ("level", "pressure_level", "isobaricInhPa", "plev")
 MEMBERS = ("number", "member", "realization", "ensemble_member")
 MAX_HPA = 1100
 GENERATED = "shardwise_generated"  # the attribute of a simulated file that says how it was made
+_FIELD_KEYS = ("cfVarName", "paramId", "typeOfLevel", "level", "number", "validityDate", "validityTime")
 
 
 class Layout:
-    """The axes of one dataset."""
+    """The grid, time, level and ensemble axes of one xarray dataset."""
 
     def __init__(self, source: Source, index: int, dataset: xr.Dataset, lat: xr.Variable, lon: xr.Variable) -> None:
         self.source, self.index, self.dataset = source, index, dataset
@@ -37,10 +40,10 @@ class Layout:
         self.level = _first(dataset, LEVELS)
         self.member = _first(dataset, MEMBERS)
         self.time = self._time_axis()
-        self.messages = grib.inventory(source) if source.format == "grib" else None
+        self.messages = _grib_inventory(source) if source.format == "grib" else None
 
     def variables(self) -> Iterator[tuple[str, Hashable]]:
-        """The long and the stored name of each field on the grid."""
+        """Yield the long name and the stored name of each variable on the grid."""
         for stored_name, variable in self.dataset.data_vars.items():
             name = names.long_name(str(stored_name))
             if set(self.grid_dims) <= set(variable.dims) and not name.startswith(names.CLOCK_PREFIXES):
@@ -48,7 +51,7 @@ class Layout:
                 yield "geopotential_at_surface" if at_surface else name, stored_name
 
     def off_grid(self) -> list[str]:
-        """The variables that vary, but not over the grid, except those that describe an axis."""
+        """Name the variables that are not on the grid, except scalars and those that describe an axis."""
         stored = self.dataset.variables
         of_axes = {*TIMES, *LEVELS, *MEMBERS, *LATITUDES, *LONGITUDES, "expver"}
         of_axes |= {str(variable.attrs.get("bounds")) for variable in stored.values()}
@@ -60,6 +63,7 @@ class Layout:
         ]
 
     def piece(self, name: str, stored_name: Hashable, member: int | None) -> Piece:
+        """Check a variable's dimensions, and return the `Piece` that reads it."""
         variable = self.dataset.variables[stored_name]
         if self.messages and (place := self.messages["conflicts"].get(str(stored_name))):
             raise ShardwiseError(
@@ -120,7 +124,7 @@ class Layout:
         return axis.values if conversion[0] == 1 else (axis.values.astype(np.float64) * conversion[0]).round(5)
 
     def _periods(self, name: str, stored_name: Hashable) -> list[float]:
-        """From GRIB's step ranges, or from CF's time bounds."""
+        """Return the hours that an accumulation's values cover, from GRIB's step ranges or CF's time bounds."""
         if self.messages:
             return self.messages["periods"].get(str(stored_name), [])
         stored = self.dataset.variables
@@ -129,7 +133,8 @@ class Layout:
         bounds = stored.get(time.attrs.get("bounds", "")) if summed and time is not None else None
         if bounds is None or bounds.dtype.kind != "M":
             return []
-        return np.unique((np.ptp(bounds.values, axis=-1) / np.timedelta64(1, "h")).round(3)).tolist()
+        hours = np.unique((np.ptp(bounds.values, axis=-1) / np.timedelta64(1, "h")).round(3))
+        return hours[hours > 0].tolist()  # bounds without a length describe the instantaneous variables
 
     def _time_axis(self) -> TimeAxis | None:
         for name in TIMES:
@@ -182,7 +187,7 @@ class Layout:
         return levels
 
     def _pick_member(self, variable: xr.Variable, member: int | None) -> tuple[dict[Hashable, int], int | None]:
-        """The position to read along the ensemble's dimension, and that member's number."""
+        """Return the position to read along the ensemble's dimension, and that member's number."""
         dim = next((dim for dim in MEMBERS if dim in variable.dims), None)
         if dim is None:
             return {}, int(self.member.values) if self.member is not None and not self.member.ndim else None
@@ -190,11 +195,12 @@ class Layout:
         if len(numbers) == 1:
             return {dim: 0}, numbers[0]
         if member not in numbers:
-            raise members_error(self.source.label, numbers, member)
+            raise ensemble_error(self.source.label, numbers, member)
         return {dim: numbers.index(member)}, member
 
 
-def members_error(label: str, numbers: Iterable[int], member: int | None) -> ShardwiseError:
+def ensemble_error(label: str, numbers: Iterable[int], member: int | None) -> ShardwiseError:
+    """Return the error for an ensemble of which no member, or an absent one, was chosen."""
     unmet = "" if member is None else f", not {member}"
     listed = ", ".join(map(str, sorted(numbers)))
     return ShardwiseError(f"{label} holds the ensemble members {listed}{unmet}. Choose one with data.member.")
@@ -203,11 +209,11 @@ def members_error(label: str, numbers: Iterable[int], member: int | None) -> Sha
 def scan(
     source: Source, wanted: Callable[[str], bool], member: int | None, unused: list[str]
 ) -> tuple[list[Piece], set[str], str | None]:
-    """The wanted pieces of a source, the names of all its variables, and its recipe if it was generated.
+    """Return a source's wanted pieces, the names of all its variables, and its generator's settings, if any.
 
     Variables that are not on the grid are added to `unused`.
     """
-    pieces, found, recipe = [], set(), None
+    pieces, found, generator = [], set(), None
     with handles.reading(source) as datasets:
         for index, dataset in enumerate(datasets):
             lat, lon = _first(dataset, LATITUDES), _first(dataset, LONGITUDES)
@@ -216,12 +222,12 @@ def scan(
                 continue
             layout = Layout(source, index, dataset, lat, lon)
             unused += [name for name in layout.off_grid() if wanted(name)]
-            recipe = dataset.attrs.get(GENERATED)
+            generator = dataset.attrs.get(GENERATED)
             for name, stored_name in layout.variables():
                 found.add(name)
                 if wanted(name):
                     pieces.append(layout.piece(name, stored_name, member))
-    return pieces, found, recipe
+    return pieces, found, generator
 
 
 def _first(dataset: xr.Dataset, candidates: Iterable[str]) -> xr.Variable | None:
@@ -234,3 +240,54 @@ def _dim(coordinate: xr.Variable | None) -> Hashable | None:
 
 def _chunks(variable: xr.Variable) -> dict[Hashable, int]:
     return {dim: int(size) for dim, size in variable.encoding.get("preferred_chunks", {}).items()}
+
+
+class GribInventory(TypedDict):
+    """What a GRIB file's messages say and cfgrib drops, by cfgrib's name for each variable."""
+
+    periods: dict[str, list[float]]
+    """The hours that an accumulation's messages cover, each length once."""
+    conflicts: dict[str, str]
+    """Where two messages first give one field different values."""
+
+
+def _grib_inventory(source: Source) -> GribInventory:
+    return remembered(("grib-1", source), lambda: _read_messages(source.location))
+
+
+def _read_messages(location: str) -> GribInventory:
+    import eccodes
+
+    periods: dict[Any, set[float]] = defaultdict(set)
+    conflicts: dict[Any, str] = {}
+    seen: dict[tuple[Any, ...], tuple[int, int, int]] = {}
+    with open(location, "rb") as file, open(location, "rb") as again:  # noqa: PTH123
+        count = 0
+        while (message := eccodes.codes_grib_new_from_file(file)) is not None:
+            count += 1
+            try:
+                key = tuple(
+                    eccodes.codes_get(message, k) if eccodes.codes_is_defined(message, k) else 0 for k in _FIELD_KEYS
+                )
+                name, _, level_type, level, _, date, time = key
+                offset = eccodes.codes_get(message, "offset", int)
+                first, first_offset, length = seen.setdefault(
+                    key, (count, offset, eccodes.codes_get_message_size(message))
+                )
+                if first_offset != offset and name not in conflicts:
+                    again.seek(first_offset)
+                    earlier = eccodes.codes_new_from_message(again.read(length))
+                    ours, theirs = eccodes.codes_get_values(earlier), eccodes.codes_get_values(message)
+                    eccodes.codes_release(earlier)
+                    if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-6, 1e-4 * np.ptp(ours)):
+                        when = (
+                            f"{date // 10000}-{date // 100 % 100:02}-{date % 100:02}T{time // 100:02}:{time % 100:02}"
+                        )
+                        conflicts[name] = f"messages {first} and {count}, both for {when} at {level_type} {level}"
+                if eccodes.codes_get(message, "stepType") == "accum":
+                    eccodes.codes_set(message, "stepUnits", "m")
+                    start, end = (eccodes.codes_get(message, k, int) for k in ("startStep", "endStep"))
+                    periods[name].add((end - start) / 60)
+            finally:
+                eccodes.codes_release(message)
+    return {"periods": {name: sorted(hours) for name, hours in periods.items()}, "conflicts": conflicts}

@@ -1,5 +1,6 @@
-"""A variable joined from its pieces in several files."""
+"""Join a variable's pieces from several files along time and levels, and find the empty times that pad it."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,16 +14,20 @@ from shardwise.data.era5 import names, units
 from shardwise.data.era5.pieces import Piece, TimeAxis
 from shardwise.data.era5.record import Kind
 from shardwise.errors import ShardwiseError
+from shardwise.utils.times import format_time
 
 PACKING_ERROR = 1e-4  # of a level's range: copies that went through GRIB's 16 bits stay closer than this
 
 
 def probes(count: int) -> list[int]:
-    """Evenly spaced indices, with both ends, at which to look for values on a time axis that may be padded."""
-    return np.unique(np.linspace(0, count - 1, 65, dtype=int)).tolist()
+    """Return the indices at which to look for values on a time axis that may be padded: a coarse grid, then a fine."""
+    grids = (np.linspace(0, count - 1, min(size, count), dtype=int) for size in (65, 4097))
+    return list(dict.fromkeys(index for grid in grids for index in grid.tolist()))
 
 
 class Static:
+    """A variable that does not change with time. All the copies that the files hold must agree."""
+
     kind: Kind = "static"
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
@@ -41,16 +46,19 @@ class Static:
                 raise _conflict(first, other, "values")
 
     def at(self, time: np.datetime64) -> np.ndarray:
+        """Return a copy of the field, whatever the time."""
         return self.piece.read(self.position).copy()
 
 
 class Span(NamedTuple):
+    """A piece with its time axis."""
+
     piece: Piece
     axis: TimeAxis
 
 
 class Timeline:
-    """Pieces with the same levels, one after another in time."""
+    """A variable's pieces that have the same levels, in order of time."""
 
     def __init__(self, pieces: Iterable[Piece], step: np.timedelta64) -> None:
         spans = [Span(replace(piece, stride=_stride(piece.time, step)), piece.time) for piece in pieces if piece.time]
@@ -61,12 +69,13 @@ class Timeline:
             self.at(start)  # overlapping files that have nothing in common are refused at once
 
     def times(self) -> np.ndarray:
+        """Return the times that any piece has, ascending."""
         if len(self.spans) == 1:
             return self.spans[0].axis.times
         return np.unique(np.concatenate([span.axis.times for span in self.spans]))
 
     def at(self, time: np.datetime64) -> np.ndarray:
-        """Files may overlap, where they agree."""
+        """Return the field at `time`. Refuse files that overlap there and disagree."""
         (first, field), *others = (
             (piece, piece.read(position))
             for piece, axis in (self.spans[i] for i in np.flatnonzero((self.starts <= time) & (time <= self.ends)))
@@ -78,7 +87,7 @@ class Timeline:
         return field
 
     def check_sizes(self) -> None:
-        """Files that state no units must have values of the same size as the others."""
+        """Refuse a file without stated units whose values differ in magnitude from its neighbour's."""
         if len(self.spans) == 1 or all(piece.states_units for piece, _ in self.spans):
             return
         middles = ((piece, piece.read(int(axis.positions[len(axis.positions) // 2]))) for piece, axis in self.spans)
@@ -95,7 +104,7 @@ class Series:
 
     def __init__(self, pieces: Sequence[Piece], step: np.timedelta64) -> None:
         first = pieces[0]
-        self.kind, self.attributes = first.kind, first.attributes
+        self.name, self.kind, self.attributes = first.name, first.kind, first.attributes
         by_levels = defaultdict(list)
         owners: dict[int, Piece] = {}
         for piece in pieces:
@@ -119,22 +128,26 @@ class Series:
 
     @cached_property
     def times(self) -> np.ndarray:
+        """The times at which every level has a field, ascending."""
         return shared_times(timeline.times() for timeline in self.timelines)
 
     def has(self, time: np.datetime64) -> bool:
+        """Return whether `time` is among `times`."""
         return bool((self.times[self.times.searchsorted(time) :][:1] == time).any())
 
     def at(self, time: np.datetime64) -> np.ndarray:
+        """Return a new array (levels or 1, lat, lon), by ascending pressure."""
         field = np.concatenate([timeline.at(time) for timeline in self.timelines])
         return field if self.order is None else field[self.order]
 
 
 def shared_times(axes: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the times that all the axes have."""
     return reduce(lambda a, b: a if np.array_equal(a, b) else np.intersect1d(a, b, assume_unique=True), axes)
 
 
 def join(pieces: Sequence[Piece], step: np.timedelta64, model_units: str = units.UNKNOWN) -> Static | Series:
-    """In the units of a model, or else of the files, or ERA5's where the files differ."""
+    """Join a variable's pieces, converted to `model_units` if given, or to ERA5's if the files' units differ."""
     for one, other in pairwise(pieces):
         if one.kind != other.kind:
             raise _conflict(one, other, f"dimensions ({one.kind}; {other.kind})")
@@ -143,7 +156,8 @@ def join(pieces: Sequence[Piece], step: np.timedelta64, model_units: str = units
 
 
 def _filled_position(piece: Piece, last: bool = False) -> int:
-    positions = probes(len(piece.time.times) if piece.time else 1)[:: -1 if last else 1]
+    count = len(piece.time.times) if piece.time else 1
+    positions = (count - 1 - index if last else index for index in probes(count))
     return next((position for position in positions if not np.isnan(piece.read(position)).all()), 0)
 
 
@@ -194,3 +208,38 @@ def _conflict(one: Piece, other: Piece, what: str) -> ShardwiseError:
     return ShardwiseError(
         f"{one.name} has conflicting {what} {place}. Remove one of them, or list the other variables in data.variables."
     )
+
+
+def find_padding(variables: Sequence[Series], label: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the times before and after the data at which every variable is all NaN.
+
+    Archives such as ARCO-ERA5 have decades of them, so the ends are found by bisection.
+    """
+    times = reduce(np.union1d, (series.times for series in variables))
+
+    def filled(index: int) -> bool:
+        return not _is_empty(variables, times[index])
+
+    last = len(times) - 1
+    inside = next(filter(filled, probes(len(times))), None)
+    if inside is None:
+        raise ShardwiseError(
+            f"{label} has only missing values (NaN) at each of {len(probes(len(times)))} times across it."
+        )
+    start = bisect_left(range(inside), True, key=filled)
+    stop = last + 1 if filled(last) else bisect_left(range(last), True, lo=inside, key=lambda index: not filled(index))
+    return times[:start], times[stop:]
+
+
+def require_empty(variables: Sequence[Series], padding: Iterable[np.datetime64], label: str) -> None:
+    """Refuse values among the times taken for padding: bisection can mistake a hole for the end of the data."""
+    for time in padding:
+        if not _is_empty(variables, time):
+            raise ShardwiseError(
+                f"{label} has values at {format_time(time)}, which times with only missing values (NaN) part from the "
+                "rest. Fill those times in, or drop them with xarray's dropna."
+            )
+
+
+def _is_empty(variables: Sequence[Series], time: np.datetime64) -> bool:
+    return all(np.isnan(series.at(time)).all() for series in variables if series.has(time))

@@ -1,27 +1,29 @@
-"""From the options to a task, and to training, validation and test samples."""
+"""Load the weather data that the options describe, split them by time, and measure the training statistics."""
 
 import json
 from contextlib import suppress
 from dataclasses import replace
+from math import sqrt
 from typing import Literal
 
+import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from shardwise.data.era5 import Record, open_record, simulate_atmosphere
+from shardwise.data.era5.load import open_record
+from shardwise.data.era5.record import Record
+from shardwise.data.era5.simulate import simulate_atmosphere
 from shardwise.data.listing import report_unused
-from shardwise.data.weather.encoder import Encoder
-from shardwise.data.weather.forcings import FORCINGS
-from shardwise.data.weather.samples import Samples, latest_inputs, split_times
-from shardwise.data.weather.statistics import training_statistics
-from shardwise.data.weather.task import WeatherTask
+from shardwise.data.weather.forcings import FORCINGS, PROGRESS, RADIATION, compute_forcing
+from shardwise.data.weather.samples import Encoder, Samples, latest_inputs, split_times
+from shardwise.data.weather.task import Statistic, WeatherTask
 from shardwise.errors import ShardwiseError
-from shardwise.options.weather import WeatherConfig
-from shardwise.utils.fingerprint import Fingerprint
+from shardwise.options.data import WeatherConfig
+from shardwise.utils.fingerprint import Fingerprint, remembered
 from shardwise.utils.times import format_time
 
 
 class WeatherData:
-    """A record, split by time.
+    """A weather record, split by time into training, validation and test data.
 
     Attributes:
         task: On the record's grid.
@@ -38,16 +40,16 @@ class WeatherData:
         self.description = f"{record.description}; times: {', '.join(spans)}"
         contents = record.fingerprint_of([name for name in task.data_variables if name in record.variables])
         use = f"{parts['validation'].start}-{parts['test'].start}-{_digest(task)}"
-        self.fingerprint = Fingerprint(f"{contents}-{use}", in_format_1=lambda: f"{record.outline}-{use}")
+        self.fingerprint = Fingerprint(f"{contents}-{use}", in_format_1=lambda: f"{record.sampled_hash}-{use}")
 
     def samples(self, split: Literal["train", "validation", "test"], steps: int = 1) -> Samples:
-        """In order of time. Targets lie inside the split, and inputs may reach back before it."""
+        """Return a split's samples in order of time. Targets lie inside it; inputs may reach back before it."""
         return Samples(
             self._encoder, latest_inputs(self._times, self._parts, split, steps, self.task.step_hours), steps
         )
 
     def longest_forecast(self, split: Literal["train", "validation", "test"], at_most: int) -> int:
-        """The most steps that the split has a sample for."""
+        """Return the most steps, up to `at_most`, that the split has a sample for."""
         for steps in range(min(at_most, len(self._parts[split])), 1, -1):
             with suppress(ShardwiseError):
                 self.samples(split, steps)
@@ -56,7 +58,10 @@ class WeatherData:
 
 
 def load_weather(config: WeatherConfig, task: WeatherTask | None = None) -> WeatherData:
-    """Every rank calls this. A given task keeps its variables, units and statistics, and takes the data's grid."""
+    """Read or generate weather data. Every rank calls this.
+
+    A given `task` keeps its variables, units and statistics, and takes the data's grid. Otherwise one is fitted.
+    """
     if task and task.step_hours != config.step_hours:
         raise ShardwiseError(
             f"data.step_hours is {config.step_hours}, but the model to start from takes steps of {task.step_hours}."
@@ -113,10 +118,71 @@ def _fit_task(record: Record, training_times: int, step_hours: int) -> WeatherTa
         stddev=statistics["stddev"],
         diffs_stddev=statistics["diffs_stddev"],
         attributes={name: record.attributes(name) for name in [*targets, *record.static]},
-    ).doubting_units(record.without_units)
+    ).with_checked_units(record.without_units)
 
 
 def _digest(task: WeatherTask) -> str:
     # Rounded, since the last digits of a long sum differ between processors.
     scales = [f"{value:.5g}" for name in task.input_variables for value in task.stddev[name]]
     return xxh3_64_hexdigest(json.dumps([task.input_variables, task.target_variables, task.levels, scales]).encode())
+
+
+def training_statistics(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:
+    """Return `mean`, `stddev` and `diffs_stddev` of `names` and the forcings over the first `times` times.
+
+    They are measured in the pass that fingerprints the record, and cached.
+    """
+    key = ("weather statistics 1", record.cache_key, names, times, step_hours)
+    return remembered(key, lambda: _measure(record, names, times, step_hours))
+
+
+def _measure(record: Record, names: list[str], times: int, step_hours: int) -> dict[str, Statistic]:
+    # Those of a whole cycle: by a short record's own, every other season would be an outlier.
+    mean, stddev = {name: [0.0] for name in PROGRESS}, {name: [sqrt(0.5)] for name in PROGRESS}
+    diffs_stddev = {}
+    follows_previous = np.diff(record.times[:times], prepend=record.times[0]) == np.timedelta64(step_hours, "h")
+    values, changes = ({name: _Moments() for name in [*names, RADIATION]} for _ in range(2))
+    previous: dict[str, np.ndarray] = {}
+
+    def observe(name: str, index: int, field: np.ndarray) -> None:
+        if index < times:
+            values[name].add(field)
+            if follows_previous[index]:
+                changes[name].add(np.subtract(field, previous[name], dtype=np.float64))
+            previous[name] = field
+
+    record.fingerprint_of(sorted(names), observe)
+    for index in range(times):
+        values[RADIATION].add(compute_forcing(RADIATION, record.times[index], record.lat, record.lon))
+    for name, moments in values.items():
+        # A constant field has no spread to divide by.
+        spread = np.where(moments.stddev > 0, moments.stddev, 1.0)
+        mean[name], stddev[name] = moments.mean.tolist(), spread.tolist()
+        if changes[name].count:
+            diffs_stddev[name] = np.where(changes[name].stddev > 0, changes[name].stddev, spread).tolist()
+    return {"mean": mean, "stddev": stddev, "diffs_stddev": diffs_stddev}
+
+
+class _Moments:
+    """Running mean and stddev by level. Sums are taken about the first value, so a constant's stddev is exactly 0."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, field: np.ndarray) -> None:
+        rows = field.reshape(len(field), -1)
+        if not self.count:
+            self._origin = rows[:, 0].astype(np.float64)
+            self._sum, self._squares = np.zeros((2, len(rows)))
+        deviations = rows - self._origin[:, None]
+        self.count += rows.shape[1]
+        self._sum += deviations.sum(1)
+        self._squares += np.einsum("ln,ln->l", deviations, deviations)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._origin + self._sum / self.count
+
+    @property
+    def stddev(self) -> np.ndarray:
+        return np.sqrt(np.maximum(self._squares / self.count - (self._sum / self.count) ** 2, 0))
