@@ -26,7 +26,7 @@ from shardwise.kernels import (
     spectral_product,
     winograd,
 )
-from shardwise.kernels.norms import clip_gradients
+from shardwise.kernels.norms import squared_norm
 from shardwise.models import mnist as mnist_model
 from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
 from shardwise.models.layers import LayerStack
@@ -67,7 +67,8 @@ def training_step(model: nn.Module, loss: Callable[[], torch.Tensor], optimizer:
     def step() -> None:
         loss().backward()
         if clips:
-            clip_gradients([p.grad for p in model.parameters() if p.grad is not None], 0.25, are_shards=False)
+            gradients = [p.grad for p in model.parameters() if p.grad is not None]
+            torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.25, squared_norm(gradients, "cpu").sqrt())
         stepper.step()
         stepper.zero_grad()
 

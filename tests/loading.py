@@ -4,7 +4,7 @@ from math import ceil
 
 from accelerate.state import GradientState
 
-from shardwise.accelerator.loaders import prepare_loader
+from shardwise.accelerator.loading.loaders import prepare_loader
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.distributed.batching import BatchPlan, Placement
 

@@ -27,8 +27,6 @@ FILES = {
     for path in LIBRARY.rglob("*.py")
 }
 BACKEND_LIBRARIES = ("deepspeed", "torch.distributed.fsdp", "torch.distributed.tensor")
-# ShardedLoader's public path is in backends/.
-UPWARD = {("shardwise.backends.loader", f"shardwise.accelerator.{name}") for name in ("sorting", "workers")}
 
 
 def imports(path, package=""):
@@ -76,7 +74,7 @@ def test_imports_point_down_the_table(graph):
         for other in others
         if row_name(other) != row_name(module) and LEVELS[row_name(other)] <= LEVELS[row_name(module)]
     }
-    assert sorted(upward - UPWARD) == []
+    assert sorted(upward) == []
 
 
 def test_no_files_import_each_other_in_a_circle(graph):

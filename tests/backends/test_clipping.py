@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardwise.kernels.norms import clip_gradients
+from shardwise import Accelerator
 
 
 def test_the_norm_of_a_large_gradient_is_exact():
@@ -11,5 +11,8 @@ def test_the_norm_of_a_large_gradient_is_exact():
     gradients = [torch.randn(33_278, 32, generator=generator) * 1e-4, torch.zeros(0), torch.ones(3)]
     gradients[0][:5] = 1
     exact = torch.cat([gradient.double().flatten() for gradient in gradients]).norm().item()
-    assert clip_gradients(gradients, 0.25, are_shards=False).item() == pytest.approx(exact, rel=1e-6)
+    parameters = [torch.nn.Parameter(torch.zeros_like(gradient)) for gradient in gradients]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    assert Accelerator(cpu=True).clip_grad_norm_(parameters, 0.25).item() == pytest.approx(exact, rel=1e-6)
     assert gradients[2][0].item() == pytest.approx(0.25 / exact, rel=1e-6)

@@ -12,7 +12,7 @@ from shardwise.distributed.batching import BatchPlan
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 12))
 def test_micro_batches_make_up_the_batch_once(samples, processes, limit):
     batch = list(range(100, 100 + samples))
-    by_rank = [list(BatchPlan(40, processes, limit).cut(batch, rank)) for rank in range(processes)]
+    by_rank = [list(BatchPlan(40, processes, limit, True).cut(batch, rank)) for rank in range(processes)]
     in_order = [micro for round_ in zip(*by_rank, strict=True) for micro in round_]
     assert [index for micro in in_order for index in micro.indices[: micro.samples]] == batch
     assert sum(micro.share for micro in in_order) == pytest.approx(1)

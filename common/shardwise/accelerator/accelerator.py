@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from shardwise.accelerator import saving
 from shardwise.accelerator.arguments import refuse_unsupported, stated_settings, take_accumulation
 from shardwise.accelerator.blocks import compile_blocks, compile_options, find_blocks, recompute_blocks
 from shardwise.accelerator.copying import left_out_of_copies
 from shardwise.accelerator.gathering import count_targets, gather_batch, gather_with_grad
-from shardwise.accelerator.loaders import prepare_loader
-from shardwise.accelerator.passes import PreparedLoader
+from shardwise.accelerator.loading.loaders import prepare_loader
+from shardwise.accelerator.loading.passes import PreparedLoader
+from shardwise.accelerator.loading.sorting import Sorting
 from shardwise.accelerator.randomness import RandomStreams
 from shardwise.accelerator.selection import (
     check_gradient_options,
@@ -29,7 +31,6 @@ from shardwise.accelerator.selection import (
     select_backend,
     share_cores,
 )
-from shardwise.accelerator.sorting import Sorting
 from shardwise.accelerator.stepping import PreparedOptimizer, PreparedScheduler, Stepper
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.accelerator.weighting import Reduction
@@ -496,6 +497,8 @@ class Accelerator(accelerate.Accelerator):
         if self.backend.is_pipeline:
             raise ShardwiseError("A pipeline's stages are not gathered. Use a Run, or accelerator.save_state.")
         return self.backend.whole_state_dict(self.unwrap_model(model) if unwrap else model)
+
+    save_state, load_state, save_model = saving.save_state, saving.load_state, saving.save_model
 
     # Accelerate's own collectives, at which a rank first serves another that reads a sharded model
 

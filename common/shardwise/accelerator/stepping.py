@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwise.accelerator.sorting import Sorting
+from shardwise.accelerator.loading.sorting import Sorting
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.accelerator.weighting import LossWeights, Reduction
 from shardwise.backends.base import Backend, parameters_of

@@ -34,6 +34,7 @@ from shardwise.utils.documents import parse_json
 from shardwise.utils.files import expand_home, write_json
 
 _LOG, _SETTINGS = "output.log", ".sweep.json"
+_LENGTH = {"epochs", "max_steps"}
 _MOOT_ONCE_FINISHED = {"stop_at_step", "time_limit", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}
 _STALE = "holds another experiment: "
 _GIVEN_JSON = "the contents of deepspeed_config"
@@ -104,9 +105,9 @@ def _advance(run: PlannedRun, path: Path, signals: SignalWatch, judged: dict[str
         write_json(path / _SETTINGS, settings)
     changes, before, inputs = _changes(path, settings), _summary(folder), None
     is_lost = folder.has_records() and not before  # so it may have finished
-    is_done = before.get("status") == "finished" and "epochs" not in changes
+    is_done = before.get("status") == "finished" and not _LENGTH & changes.keys()
     # The recipe would call it finished under another backend, precision or compression too.
-    stale = [change for key, change in changes.items() if key not in {*_MOOT_ONCE_FINISHED, "epochs"}]
+    stale = [change for key, change in changes.items() if key not in {*_MOOT_ONCE_FINISHED, *_LENGTH}]
     if stale and (is_lost or before.get("status") == "finished"):
         raise _stale(path, f"{'ran' if is_lost else 'finished'} with other settings: {'; '.join(stale)}")
     if is_whole := is_done and folder.model.is_file():

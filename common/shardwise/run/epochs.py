@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from shardwise.accelerator.passes import PreparedLoader
+from shardwise.accelerator.loading.passes import PreparedLoader
 from shardwise.checkpoints.progress import Progress
 from shardwise.checkpoints.store import Checkpoint
 from shardwise.checkpoints.tensors import TensorWriter

@@ -80,8 +80,8 @@ class RunFolder:
         self._take_lock()
         if stored := self.read_about():
             # A launch that asked for more epochs and saved nothing has not made the run longer.
-            if epochs := self._from_newest_checkpoint("manifest.json").get("epochs"):
-                stored["config"]["epochs"] = epochs
+            if "epochs" in (manifest := self._from_newest_checkpoint("manifest.json")):
+                stored["config"] |= {"epochs": manifest["epochs"], "max_steps": manifest.get("max_steps")}
             check_same_experiment(self.path, stored, record, defaults)
 
     def release(self) -> None:

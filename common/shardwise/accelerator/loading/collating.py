@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from shardwise.accelerator.generators import find_generators, get_states, set_states
+from shardwise.accelerator.loading.generators import find_generators, get_states, set_states
 from shardwise.errors import ShardwiseError
 from shardwise.utils.seeding import random_state, seed_host
 

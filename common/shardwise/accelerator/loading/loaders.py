@@ -20,13 +20,13 @@ from torch.utils.data import (
     default_collate,
 )
 
-from shardwise.accelerator.collating import Collator, digest
-from shardwise.accelerator.generators import find_generators
-from shardwise.accelerator.passes import Batches, PreparedLoader, marking_last, places_of
-from shardwise.accelerator.sorting import Sorting
-from shardwise.accelerator.streams import StreamLoader
+from shardwise.accelerator.loading.collating import Collator, digest
+from shardwise.accelerator.loading.generators import find_generators
+from shardwise.accelerator.loading.passes import Batches, PreparedLoader, marking_last, places_of
+from shardwise.accelerator.loading.sorting import Sorting
+from shardwise.accelerator.loading.streams import StreamLoader
+from shardwise.accelerator.loading.workers import WorkerPool, unchanged
 from shardwise.accelerator.tracking import BatchTracker
-from shardwise.accelerator.workers import WorkerPool, unchanged
 from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.errors import ShardwiseError

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from shardwise.accelerator.collating import Collator, digest
-from shardwise.accelerator.generators import find_generators
-from shardwise.accelerator.passes import Batches, PreparedLoader, marking_last, places_of
-from shardwise.accelerator.workers import WorkerPool
+from shardwise.accelerator.loading.collating import Collator, digest
+from shardwise.accelerator.loading.generators import find_generators
+from shardwise.accelerator.loading.passes import Batches, PreparedLoader, marking_last, places_of
+from shardwise.accelerator.loading.workers import WorkerPool
 from shardwise.distributed.batching import BatchPlan, Placement
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.errors import ShardwiseError

@@ -15,7 +15,7 @@ from accelerate.state import GradientState
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
-from shardwise.accelerator.generators import get_states, set_states
+from shardwise.accelerator.loading.generators import get_states, set_states
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.backends.loader import ShardedLoader, WholeBatch
 from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement

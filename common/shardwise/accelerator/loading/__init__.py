@@ -1,0 +1,1 @@
+"""The prepared loader: order, this rank's part of each batch, collation and worker processes."""
