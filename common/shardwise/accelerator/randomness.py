@@ -27,6 +27,7 @@ from shardwise.accelerator.tracking import BatchTracker
 from shardwise.distributed.batching import MicroBatch
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.kernels.noise import keep_mask, random_bits
+from shardwise.models.layers import LayerStack
 from shardwise.utils.seeding import derive_seed, seed_host
 
 _HALF = 2**32
@@ -43,6 +44,7 @@ class RandomStreams:
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.weight_shapes: set[torch.Size] = set()
         self.is_time_major = False
+        self.layer_names: list[str] = []
         self._tracker = tracker
         self._known_seed = torch.initial_seed()
         self._by_batch: dict[int, _Stream] = {}
@@ -63,6 +65,8 @@ class RandomStreams:
         self.models.add(model)
         self.weight_shapes |= {parameter.shape for parameter in model.parameters()}
         self.is_time_major |= any(getattr(module, "batch_first", None) is False for module in model.modules())
+        if isinstance(model, LayerStack):  # a pipeline's stages each count from zero, and must not draw alike
+            self.layer_names += [name for name, _ in model.named_children()]
         model.register_forward_pre_hook(self._before_forward)
 
     def state_dict(self) -> dict[str, Any]:
@@ -121,7 +125,7 @@ class _Stream:
     def __init__(self, owner: RandomStreams, batch: MicroBatch) -> None:
         self.owner, self.device = weakref.ref(owner), owner.device
         self.offset, self.rows = batch.offset, len(batch.indices)
-        self.key = derive_seed("batch", owner.seed, *batch.key)
+        self.key = derive_seed("batch", owner.seed, *batch.key, *owner.layer_names)
         self.name = derive_seed(self.key, self.offset, self.rows) % _HALF | _HALF // 2  # above every derived seed
         self.draws = 0
         self.entries: dict[int, int] = {}
@@ -315,7 +319,8 @@ def _dropout(op: Any, keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
     if torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher):  # a compiler is tracing
         if decomposition := op.py_kernels.get(DispatchKey.Autograd):
             return decomposition(x, p, train)
-    elif op is _PLAIN_DROPOUT and 0 <= p < 1:  # what torch would do, without a second call from C++ into Python
+    elif op is _PLAIN_DROPOUT and 0 <= p < 1 and not torch._C._len_torch_dispatch_stack():
+        # What torch would do, without a second call from C++ into Python.
         if not (train and p):
             return x
         if x.is_cpu and x.is_floating_point() and x.numel() and (stream := _stream_for(x)):

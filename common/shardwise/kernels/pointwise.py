@@ -27,30 +27,36 @@ def mlp(points: Tensor, weights: Sequence[Tensor]) -> Tensor:
         return F.linear(points, *weights)
     if use_tuned_float32(points, *weights):
         return _TiledMLP.apply(points, *weights)
-    return _plain_mlp(points, weights, dropout=0.0)
+    return _plain_mlp(points, weights)
 
 
 def finish_layer(
-    points: Tensor, convolved: Tensor, weights: Sequence[Tensor], activate: bool, dropout: float
+    points: Tensor, convolved: Tensor, weights: Sequence[Tensor], activate: bool, dropout: float, batch: int = 1
 ) -> Tensor:
     """Return a Fourier layer's output, from its input and the spectral convolution of that input.
 
-    `weights` are the skip's weight, the convolution's bias, the gate, and then those of the MLP.
+    `weights` are the skip's weight, the convolution's bias, the gate, and then those of the MLP. The points are
+    (grid, batch) flattened.
     """
     if not dropout and use_tuned_float32(points, convolved, *weights):
         return _TiledLayer.apply(activate, points, convolved, *weights)
     skip_weight, bias, gate, *mlp_weights = weights
     skipped = F.linear(points, skip_weight, bias)
     mixed = skipped + convolved.to(skipped.dtype)
-    mixed = _plain_mlp(F.gelu(mixed) if activate else mixed, mlp_weights, dropout)
+    mixed = _plain_mlp(F.gelu(mixed) if activate else mixed, mlp_weights, dropout, batch)
     mixed = torch.addcmul(mixed, points, gate)
     return F.gelu(mixed) if activate else mixed
 
 
-def _plain_mlp(points: Tensor, weights: Sequence[Tensor], dropout: float) -> Tensor:
+def _plain_mlp(points: Tensor, weights: Sequence[Tensor], dropout: float = 0.0, batch: int = 1) -> Tensor:
+    def drop(x: Tensor) -> Tensor:
+        # With the batch first, a sample's mask does not depend on which others this rank has.
+        return F.dropout(x.unflatten(0, (-1, batch)).transpose(0, 1), dropout).transpose(0, 1).flatten(0, 1)
+
     hidden_weight, hidden_bias, output_weight, output_bias = weights
-    hidden = F.dropout(F.gelu(F.linear(points, hidden_weight, hidden_bias)), dropout)
-    return F.dropout(F.linear(hidden, output_weight, output_bias), dropout)
+    hidden = F.gelu(F.linear(points, hidden_weight, hidden_bias))
+    output = F.linear(drop(hidden) if dropout else hidden, output_weight, output_bias)
+    return drop(output) if dropout else output
 
 
 def _tile_rows(channels: int) -> int:

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardwise.errors import ShardwiseError
-from shardwise.kernels.dropout import FastDropout
 from shardwise.kernels.image_layers import flatten
 from shardwise.kernels.linear import FastLinear
 from shardwise.kernels.winograd import WinogradConv2d
@@ -27,9 +26,9 @@ class MNISTNet(nn.Module):
         self.bn1 = nn.BatchNorm2d(first)
         self.conv2 = WinogradConv2d(first, second, 3)
         self.bn2 = nn.BatchNorm2d(second)
-        self.dropout1 = FastDropout(config.conv_dropout)
+        self.dropout1 = nn.Dropout(config.conv_dropout)
         self.fc1 = FastLinear(second * _POOLED_PIXELS, config.hidden)
-        self.dropout2 = FastDropout(config.linear_dropout)
+        self.dropout2 = nn.Dropout(config.linear_dropout)
         self.fc2 = nn.Linear(config.hidden, classes)
         self._no_split_modules = [WinogradConv2d.__name__, FastLinear.__name__]
         self._initialise()

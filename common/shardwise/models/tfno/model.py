@@ -104,6 +104,7 @@ class FourierLayer(nn.Module):
             [self.skip_weight, self.bias, self.gate, *mlp_weights],
             activate=not self.is_last,
             dropout=self.dropout if self.training else 0.0,
+            batch=field.shape[-2],
         )
         return points.view(field.shape)
 
