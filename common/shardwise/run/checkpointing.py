@@ -6,7 +6,6 @@ from itertools import count
 from pathlib import Path
 
 from shardwise.backends.base import Backend
-from shardwise.checkpoints.initial_weights import InitialWeights
 from shardwise.checkpoints.model_file import export_model, find_model_damage, read_description, same_weights
 from shardwise.checkpoints.progress import Best, Progress, best_of
 from shardwise.checkpoints.store import Checkpoint, CheckpointStore, find_damage
@@ -17,6 +16,7 @@ from shardwise.config import RunConfig
 from shardwise.distributed.collectives import on_main_rank
 from shardwise.errors import ShardwiseError
 from shardwise.run.folder import RunFolder
+from shardwise.run.initial_weights import InitialWeights
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ import torch
 from shardwise.accelerator.accelerator import Accelerator
 from shardwise.accelerator.loading.passes import PreparedLoader
 from shardwise.backends.loader import ShardedLoader
-from shardwise.checkpoints.initial_weights import InitialWeights, identify_initial_weights
 from shardwise.checkpoints.progress import Best, Progress
 from shardwise.checkpoints.registered import Stateful
 from shardwise.checkpoints.store import CheckpointStore
@@ -28,6 +27,7 @@ from shardwise.run.checkpointing import Checkpointer, repair_model
 from shardwise.run.console import log_to_file
 from shardwise.run.epochs import Epochs, ExtensibleState
 from shardwise.run.folder import RunFolder, new_folder_name
+from shardwise.run.initial_weights import InitialWeights, identify_initial_weights
 from shardwise.run.machines import Keepalive, check_same, check_shared
 from shardwise.run.reporter import Reporter
 from shardwise.run.stopping import BEFORE_ABANDONING, EXIT_INTERRUPTED, SignalWatch, Stop
