@@ -18,7 +18,6 @@ from torch.nn import functional as F
 from measuring import print_header, print_row, spread
 from shardwise.kernels import (
     cross_entropy,
-    dropout,
     fourier,
     image_layers,
     linear,
@@ -55,7 +54,6 @@ OFF = {
     "fused cross-entropy": (cross_entropy, "is_worth_fusing", never),
     "powers of two": (cross_entropy, "_suits_bits", never),
     "Winograd": (winograd, "use_tuned_float32", never),
-    "dropout": (dropout, "use_tuned", never),
     "flatten": (mnist_model, "flatten", nn.Flatten()),
     "average pool": (image_layers.GlobalAveragePool, "forward", nn.AdaptiveAvgPool2d.forward),
 }
@@ -107,7 +105,7 @@ ROWS: dict[str, tuple[Callable[[], Step], list[str]]] = {
     "lstm": (lstm, ["fused cross-entropy", "powers of two"]),
     "mnist": (
         lambda: classifier(mnist_model.MNISTNet(mnist_model.MNISTConfig(), 10), 32, 1, 28, 28),
-        ["Winograd", "dropout", "flatten"],
+        ["Winograd", "flatten"],
     ),
     "resnet": (
         lambda: classifier(build_classifier(ResNetConfig(zero_init_residual=False), 10, 224), 16, 3, 224, 224),
