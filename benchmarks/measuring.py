@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from shardwise.run.metrics_log import read_rows
+from shardwise.utils.metrics_log import read_rows
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from launching import SEVERAL, TOY, as_json, column, losses, succeed, summary
-from shardwise.run.metrics_log import read_rows
+from shardwise.utils.metrics_log import read_rows
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 

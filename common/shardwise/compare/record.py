@@ -14,10 +14,10 @@ import numpy as np
 
 from shardwise.errors import ShardwiseError
 from shardwise.run.folder import RunFolder
-from shardwise.run.metrics_log import iter_rows
 from shardwise.utils.files import expand_home
 from shardwise.utils.fingerprint import fingerprint
 from shardwise.utils.formatting import printable
+from shardwise.utils.metrics_log import iter_rows
 
 _DEEPEST = 3  # runs/SWEEP/VARIANT/SEED, without walking through all of a home folder
 

@@ -1,17 +1,25 @@
 """What a run prints: one bar on a terminal, plain lines elsewhere, and a log file that also takes the chatter."""
 
 import logging
+import site
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 10
+_INSTALLED = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    *(str(Path(p).parents[1]) for p in (logging.__file__, __file__)),
+)
 
 logger = logging.getLogger(__name__)
 _to_file = MemoryHandler(capacity=1)  # holds records until it has a target
@@ -19,6 +27,9 @@ _to_file = MemoryHandler(capacity=1)  # holds records until it has a target
 
 class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        for handler in logging.root.handlers:  # the script's own, which would show the record again
+            if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
+                handler.addFilter(_is_not_ours)
         if getattr(record, "file_only", False):
             return
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
@@ -29,7 +40,10 @@ class _Screen(logging.Handler):
 
 
 def start_logging(is_main: Callable[[], bool]) -> None:
-    """Send log records to the screen: all of rank 0's, and the other ranks' errors and data preparation."""
+    """Show Shardwise's records: all of rank 0's, and the other ranks' errors and data preparation.
+
+    The script's records and warnings appear as in any program, and installed libraries' only in the log file.
+    """
 
     def is_shown(record: logging.LogRecord) -> bool:
         return is_main() or record.levelno >= logging.ERROR or record.name.startswith("shardwise.data")
@@ -40,8 +54,29 @@ def start_logging(is_main: Callable[[], bool]) -> None:
     ours.handlers = [_Screen()]
     for handler in (*ours.handlers, _to_file):
         handler.addFilter(is_shown)
-    logging.getLogger().addHandler(_to_file)
-    logging.captureWarnings(True)
+    logging.setLogRecordFactory(_make_record)  # a handler on the root logger would turn basicConfig off
+    if logging.lastResort:
+        logging.lastResort.addFilter(_is_the_scripts)
+    warnings.showwarning = _show_warning
+
+
+def _make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    _to_file.handle(record := logging.LogRecord(*args, **kwargs))
+    return record
+
+
+def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
+    text = warnings.formatwarning(message, category, filename, lineno)
+    if _is_the_scripts(_make_record("py.warnings", logging.WARNING, filename, lineno, text.rstrip(), None, None)):
+        sys.stderr.write(text)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return record.name.partition(".")[0] != "shardwise"
+
+
+def _is_the_scripts(record: logging.LogRecord) -> bool:
+    return not record.pathname.startswith(_INSTALLED)
 
 
 def log_to_file(path: Path) -> None:
@@ -53,10 +88,10 @@ def log_to_file(path: Path) -> None:
 
 
 class ProgressDisplay:
-    """A progress bar on a terminal, and elsewhere a line every few seconds."""
+    """A progress bar on a terminal, and elsewhere a line every few seconds. Of a stream, the length may be unknown."""
 
-    def __init__(self, first_step: int, total_steps: int, epochs: int) -> None:
-        self._first_step, self._total_steps, self._epochs = first_step, total_steps, epochs
+    def __init__(self, first_step: int, total_steps: int | None, epochs: int | None) -> None:
+        self._first_step, self._total_steps, self._epochs = first_step, total_steps, epochs or "?"
         self._started = self._last_line = time.monotonic()
         self._bar = tqdm(
             initial=first_step,
@@ -77,8 +112,8 @@ class ProgressDisplay:
         now = time.monotonic()
         if step == self._first_step + 1 or now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            line = f"step {step}/{self._total_steps}  epoch {epoch}/{self._epochs}  loss {loss:.4g}  lr {lr:.3g}"
-            if step > self._first_step + 1:
+            line = f"step {step}/{self._total_steps or '?'}  epoch {epoch}/{self._epochs}  loss {loss:.4g}  lr {lr:.3g}"
+            if self._total_steps and step > self._first_step + 1:
                 left = (now - self._started) / (step - self._first_step) * (self._total_steps - step)
                 line += f"  ETA {tqdm.format_interval(left)}"
             logger.info(line, extra={"file_only": not self._bar.disable})

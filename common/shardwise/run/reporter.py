@@ -1,7 +1,6 @@
 """Reports a run's progress: on the screen, in its logs, summary.json and curves.png, and to trackers."""
 
 import logging
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,15 @@ from shardwise.accelerator.accelerator import Accelerator
 from shardwise.checkpoints.progress import Progress
 from shardwise.config import RunConfig
 from shardwise.distributed.collectives import from_each_rank
-from shardwise.run import metrics_log
 from shardwise.run.console import ProgressDisplay
 from shardwise.run.epochs import Epochs
 from shardwise.run.folder import RunFolder
-from shardwise.run.metrics_log import Timeline
 from shardwise.run.summary import cost_line, format_metrics, measure_rank
 from shardwise.run.timing import StepTimer
 from shardwise.run.trackers import Trackers
+from shardwise.utils import metrics_log
 from shardwise.utils.files import flush_to_disk, replacing, write_json
+from shardwise.utils.metrics_log import Timeline
 
 _SECONDS_BETWEEN_PLOTS = 120
 
@@ -41,7 +40,7 @@ class Reporter:
         self._folder, self._accelerator, self._config, self._progress = folder, accelerator, config, progress
         self._setup, self._planned = setup, epochs.planned(progress)
         self._plotted_at = time.monotonic()
-        self._display: ProgressDisplay | _Counter | None = None
+        self._display: ProgressDisplay | None = None
         if accelerator.is_main_process:
             kept = metrics_log.rows_up_to(folder.metrics, progress.step, progress.epochs_done)
             self._rows = metrics_log.RowWriter(folder.metrics, kept)
@@ -49,11 +48,8 @@ class Reporter:
             self._trackers = Trackers(
                 config.trackers if tracks else [], folder.path, folder.read_about(), progress.step
             )
-            # Of a stream, the length in steps or in epochs may be unknown.
-            is_known = epochs.total_steps and self._planned and not (epochs.is_counted and not config.epoch_steps)
-            self._display = (
-                ProgressDisplay(progress.step, epochs.total_steps or 0, self._planned or 0) if is_known else _Counter()
-            )
+            is_known = config.max_steps or config.epoch_steps or not epochs.is_counted
+            self._display = ProgressDisplay(progress.step, epochs.total_steps if is_known else None, self._planned)
 
     def step(self, step: int, epoch: int, loss: float, lr: float) -> None:
         if self._display:
@@ -120,20 +116,6 @@ class Reporter:
     def _plot(self) -> None:
         plot_curves(metrics_log.read_rows(self._folder.metrics), self._folder.path / "curves.png")
         self._plotted_at = time.monotonic()
-
-
-class _Counter:
-    """Logs a line every few seconds, for a run whose length is unknown."""
-
-    _shown_at = -math.inf
-
-    def show(self, step: int, epoch: int, loss: float, lr: float) -> None:
-        if time.monotonic() - self._shown_at >= 10:
-            self._shown_at = time.monotonic()
-            logger.info("step %d  epoch %d  loss %.4g  lr %.3g", step, epoch, loss, lr)
-
-    def close(self) -> None:
-        pass
 
 
 def plot_curves(rows: list[dict[str, Any]], path: Path) -> None:
