@@ -109,7 +109,7 @@ def results(folder):
     return torch.load(folder / "results.pt")
 
 
-def plain_pytorch(batches, samples=19, lr=0.05, scale=1.0, clip_norm=None, clip_call=None, **_):
+def plain_pytorch(batches, samples=19, lr=0.05, scale=1.0, clip_norm=None, clip_call=None, **options):
     torch.manual_seed(0)
     model, data = toy.Net(), toy.Points(samples)
     optimizer = torch.optim.SGD(toy.groups(model), lr, momentum=0.9)
@@ -119,8 +119,9 @@ def plain_pytorch(batches, samples=19, lr=0.05, scale=1.0, clip_norm=None, clip_
         rates.append(lr * factor)
         for group in optimizer.param_groups:
             group["lr"] = rates[-1]
-        x = data.x[batch]
-        (scale * (model(x) - x.roll(1, 1) * x).square().mean()).backward()
+        calls = options.get("gradient_accumulation_steps", 1)
+        for x in data.x[batch].split(options.get("batch", 4) // calls):
+            (scale * (model(x) - x.roll(1, 1) * x).square().mean() / calls).backward()
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm or clip_call or math.inf)))
         optimizer.step()
         optimizer.zero_grad()
@@ -169,7 +170,7 @@ def test_accelerate_s_save_model_gives_the_whole_trained_model(results, folder):
 def test_evaluation_counts_each_sample_once(results, folder):
     for count, (values, means) in results["gathered"].items():
         assert values.tolist() == list(range(count))
-        assert means.mean().item() == pytest.approx((count - 1) / 2)
+        assert means == pytest.approx([batch.mean().item() for batch in values.split(5)])
     assert summary(folder / "plain")["metrics"]["test/samples"] == 5
 
 

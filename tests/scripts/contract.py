@@ -78,7 +78,7 @@ def gather_values():
     for count in (1, 11, 9):
         loader = accelerator.prepare(DataLoader(TensorDataset(torch.arange(float(count))), 5))
         parts = [accelerator.gather_for_metrics((values, values.mean())) for (values,) in loader]
-        gathered[count] = [torch.cat(column) for column in zip(*parts, strict=True)]
+        gathered[count] = torch.cat([values for values, _ in parts]), [mean.mean().item() for _, mean in parts]
     return gathered
 
 

@@ -32,7 +32,8 @@ def refuse_unsupported(arguments: dict[str, Any]) -> None:
             raise ShardwiseError(f"Accelerator({name}=...) is refused. {reason}")
     if os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG", "false").lower() == "true":
         raise ShardwiseError(f"The launcher's parallelism_config is refused. {_REFUSED['parallelism_config']}")
-    for handler in arguments.get("kwargs_handlers") or ():
+    is_distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    for handler in (is_distributed and arguments.get("kwargs_handlers")) or ():
         if isinstance(handler, DistributedDataParallelKwargs) and handler.comm_hook != DDPCommunicationHookType.NO:
             raise ShardwiseError(
                 "DistributedDataParallelKwargs(comm_hook=...) is refused. Use Accelerator(compression=...)."
