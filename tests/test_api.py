@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from pkgutil import resolve_name
 
+import accelerate
 import pytest
 
 import shardwise
@@ -15,6 +16,12 @@ from launching import ROOT, as_a_rank
 
 LIBRARY = ROOT / "common/shardwise"
 SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S))
+# Accelerate's own members, and those through which a Run reads the Accelerator.
+NOT_OUR_API = {
+    *dir(accelerate.Accelerator),
+    *("models", "trained_models", "optimizers", "schedulers", "loaders", "finish_preparing", "is_latest"),
+    *("micro_batch", "loss_share", "metric_weight"),
+}
 # What the recipes and docs of 0.1.0 import or name. Users have copies of them: add to this, and never take away.
 RELEASED = {
     "shardwise": "Accelerator Run RunConfig ShardwiseError one_cycle run_recipe step_decay warmup_cosine",
@@ -65,7 +72,8 @@ def public_paths():
     for name in ("Accelerator", "Run", "RunConfig"):
         ours = [base for base in getattr(shardwise, name).__mro__ if base.__module__.startswith("shardwise")]
         for member, value in (item for base in ours for item in vars(base).items()):
-            if not member.startswith("_") and (inspect.isroutine(value) or isinstance(value, property)):
+            is_internal = member.startswith("_") or (name == "Accelerator" and member in NOT_OUR_API)
+            if not is_internal and (inspect.isroutine(value) or isinstance(value, property)):
                 yield f"shardwise.{name}.{member}"
     pages = [path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
     recipes = [path.read_text() for path in ROOT.glob("recipes/*.py")]

@@ -48,7 +48,8 @@ def train(
     for _ in range(2):
         for index, x, y in loader:
             with accelerator.accumulate(model):
-                optimizer.zero_grad()
+                if accelerator.gradient_accumulation_steps == 1:
+                    optimizer.zero_grad()  # which must keep the earlier micro-batches' gradients
                 accelerator.backward(scale * (model(x) - y).square().mean())
                 indices += accelerator.gather_for_metrics(index).tolist()
                 if accelerator.sync_gradients:
@@ -57,6 +58,8 @@ def train(
                         norms.append(float((clipper or accelerator.clip_grad_norm_)(model.parameters(), clip_call)))
                 optimizer.step()
                 scheduler.step()
+                if accelerator.gradient_accumulation_steps > 1:
+                    optimizer.zero_grad()
     with torch.no_grad():
         outputs = from_each_rank(model(PROBE))
     if save_to:

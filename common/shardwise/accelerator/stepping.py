@@ -1,9 +1,10 @@
 """The training step, and the optimizers and schedulers that `prepare` returns for it."""
 
+import logging
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from math import isclose
 from typing import Any
 
@@ -26,6 +27,8 @@ from shardwise.errors import ShardwiseError
 from shardwise.utils.clock import PhaseClock
 
 _MOST_VALUES_COMPARED = 4096
+
+logger = logging.getLogger(__name__)
 
 
 class Stepper:
@@ -52,7 +55,7 @@ class Stepper:
         self._latest_loss = self.loss_share
         self._closed_by: list[MicroBatch | None] = [None]  # the batch of the last backward pass, if it ended a step
         self._stepped_on: MicroBatch | None = None
-        self._is_mid_batch = self._in_backward = False
+        self._is_mid_batch = self._is_accumulating = self._in_backward = False
         self._steps = 0
         self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         hook = partial(_before_any_step, weakref.ref(self))
@@ -91,7 +94,7 @@ class Stepper:
                     self.backend.backward(loss * (factor * ranks() / batches), synchronise, **kwargs)
             finally:
                 self._in_backward = False
-        self._is_mid_batch = not self.ends_batch
+        self._is_mid_batch, self._is_accumulating = not self.ends_batch, not self.state.sync_gradients
 
     def _note_loss(self, loss: Tensor, factor: Tensor | float, batch: MicroBatch | None) -> None:
         value = loss.detach().float().reshape(()) * (factor / self.state.num_steps)
@@ -140,8 +143,11 @@ class Stepper:
 
     def zero_grad(self, owner: Optimizer | nn.Module, set_to_none: bool = True) -> None:
         """Clear gradients, but never those of a batch whose last micro-batch is still to come."""
-        if not (self._is_mid_batch and self.tracker.training):
-            self.backend.zero_grad(owner, set_to_none)
+        if self._is_mid_batch and self.tracker.training:
+            return
+        if self._is_accumulating and self.state.sync_gradients and isinstance(owner, Optimizer):
+            _warn_of_lost_batches()
+        self.backend.zero_grad(owner, set_to_none)
 
     def _check_ranks_agree(self) -> None:
         """Compare a sample of what every rank keeps whole. It runs after steps 1, 2, 4, 8 and so on."""
@@ -174,6 +180,14 @@ class Stepper:
     def _refuse_own_gradient(self, optimizer: str, _: Tensor) -> None:
         if self._in_backward:
             _refuse_unprepared(optimizer, "on parameters of no prepared model")
+
+
+@cache
+def _warn_of_lost_batches() -> None:
+    logger.warning(
+        "optimizer.zero_grad() comes before the last backward pass of an accumulation, so as under stock Accelerate "
+        "the earlier batches are lost. Call it after optimizer.step()."
+    )
 
 
 def _before_any_step(stepper: Callable[[], Stepper | None], optimizer: Optimizer, *_: Any) -> None:
