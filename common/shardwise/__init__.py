@@ -7,12 +7,14 @@ from shardwise.errors import ShardwiseError
 
 if TYPE_CHECKING:
     from shardwise.accelerator.accelerator import Accelerator
+    from shardwise.accelerator.ema import EMA
     from shardwise.accelerator.schedules import one_cycle, step_decay, warmup_cosine
     from shardwise.config import RunConfig
     from shardwise.run.entry import run_recipe
     from shardwise.run.run import Run
 
 __all__ = [
+    "EMA",
     "Accelerator",
     "Run",
     "RunConfig",
@@ -26,6 +28,7 @@ __all__ = [
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
     "Accelerator": "accelerator.accelerator",
+    "EMA": "accelerator.ema",
     "Run": "run.run",
     "RunConfig": "config",
     "run_recipe": "run.entry",

@@ -80,6 +80,8 @@ class RunConfig(BackendOptions):
     """Samples in one optimizer step, over all ranks."""
     lr: float = 1e-3
     """The peak learning rate."""
+    ema_decay: float | None = field(default=None, kw_only=True)
+    """Keep a moving average of the weights with this decay, such as 0.999, and validate and export that."""
     patience: int | None = None
     """End training after this many epochs without a better validation score."""
     init_from: Path | None = None
@@ -110,6 +112,8 @@ class RunConfig(BackendOptions):
             *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
             *("max_steps", "epoch_steps"),
         )
+        if self.ema_decay is not None:
+            self.require_fraction("ema_decay", or_zero=True)
         if not 0 <= self.seed < 2**32:
             raise ShardwiseError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         if isinstance(self.time_limit, str):

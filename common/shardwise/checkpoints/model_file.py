@@ -16,6 +16,7 @@ from shardwise.checkpoints import MODEL_FILE
 from shardwise.checkpoints.formats import FORMAT, migrate
 from shardwise.checkpoints.store import Checkpoint
 from shardwise.checkpoints.tensors import TensorReader
+from shardwise.checkpoints.weights import in_first_model
 from shardwise.errors import ShardwiseError
 from shardwise.utils.files import replacing
 from shardwise.utils.fingerprint import fingerprint
@@ -27,7 +28,7 @@ Weights = dict[str, tuple[torch.dtype, Sequence[int], Iterable[Tensor]]]
 
 
 def export_model(checkpoint: Checkpoint, path: Path, description: dict[str, Any]) -> None:
-    """Copy a checkpoint's weights piece by piece. safetensors' own writer would need the whole model in memory."""
+    """Copy a checkpoint's first model piece by piece. safetensors' own writer would need it whole in memory."""
     # Widest elements first, which keeps every tensor aligned.
     weights = sorted(_weights_of(checkpoint).items(), key=lambda item: (-item[1][0].itemsize, item[0]))
     header: dict[str, Any] = {"__metadata__": _metadata(_weights_of(checkpoint), description)}
@@ -87,10 +88,12 @@ def load_model(run: Path | str) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def _weights_of(source: Checkpoint | Path) -> Weights:
-    tensors = TensorReader.of_model_file(source) if isinstance(source, Path) else source.tensors
-    keys = {key.removeprefix("model/"): key for key in tensors.index if key.startswith("model/")}
+    tensors = TensorReader.of_model_file(source) if isinstance(source, Path) else source.exported_tensors
+    names = (key.removeprefix("model/") for key in tensors.index if key.startswith("model/"))
+    keys = {name: f"model/{name}" for name in names}
     if isinstance(source, Checkpoint):
         keys |= {alias: keys[name] for alias, name in source.manifest["aliases"].items()}
+        keys = {name: key for name, key in keys.items() if in_first_model(name)}
     shapes = {key: tensors.index[key]["shape"] for key in keys.values()}
     return {name: (tensors.dtype(k), shapes[k], tensors.runs(k, 0, prod(shapes[k]))) for name, k in keys.items()}
 

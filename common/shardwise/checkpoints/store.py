@@ -44,6 +44,13 @@ class Checkpoint:
     def tensors(self) -> TensorReader:
         return TensorReader(self.path, self.manifest["tensors"])
 
+    @property
+    def exported_tensors(self) -> TensorReader:
+        """The same, with the moving average in place of the weights if the run exports one."""
+        index, prefix = self.manifest["tensors"], f"{self.manifest.get('exported', 'model')}/"
+        averaged = {f"model/{key.removeprefix(prefix)}": index[key] for key in index if key.startswith(prefix)}
+        return TensorReader(self.path, index | averaged)
+
 
 def checkpoint_name(step: int, epochs_done: int) -> str:
     """Name a checkpoint by both counts: an epoch's last step can be saved both before and after its validation."""

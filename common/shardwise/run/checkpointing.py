@@ -1,17 +1,21 @@
 """Resumes a run, saves its checkpoints, and keeps model.safetensors at the best epoch."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from shardwise.backends.base import Backend
+from shardwise.accelerator.accelerator import Accelerator
+from shardwise.accelerator.ema import EMA, averages_of
 from shardwise.checkpoints.model_file import export_model, find_model_damage, read_description, same_weights
 from shardwise.checkpoints.progress import Best, Progress, best_of
+from shardwise.checkpoints.registered import Stateful
 from shardwise.checkpoints.store import Checkpoint, CheckpointStore, find_damage
 from shardwise.checkpoints.tensors import TensorReader
-from shardwise.checkpoints.training_state import TrainingState
-from shardwise.checkpoints.weights import read_weights
+from shardwise.checkpoints.training_state import TrainingState, average_prefix
+from shardwise.checkpoints.weights import in_first_model, read_weights
 from shardwise.config import RunConfig
 from shardwise.distributed.collectives import on_main_rank
 from shardwise.errors import ShardwiseError
@@ -24,8 +28,23 @@ logger = logging.getLogger(__name__)
 class Checkpointer:
     """Restores and saves one run's checkpoints. All ranks call every method."""
 
-    def __init__(self, folder: RunFolder, config: RunConfig, backend: Backend, state: TrainingState) -> None:
-        self._folder, self._config, self._backend, self._state = folder, config, backend, state
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: RunConfig,
+        accelerator: Accelerator,
+        registered: Mapping[str, Stateful],
+        exported: EMA | None,
+    ) -> None:
+        self._folder, self._config, self._backend = folder, config, accelerator.backend
+        averages = averages_of(accelerator)
+        self._state = TrainingState(accelerator, registered, averages)
+        self._state.check_can_be_saved()
+        self._header: dict[str, Any] = {"epochs": config.epochs}
+        if config.max_steps:
+            self._header["max_steps"] = config.max_steps
+        if exported:
+            self._header["exported"] = average_prefix(averages.index(exported))
         self._store = CheckpointStore(folder.checkpoints)
         self.latest: Path | None = None
 
@@ -45,7 +64,8 @@ class Checkpointer:
 
         progress = Progress.from_dict(checkpoint.manifest["progress"])
         self._state.random.reseed(progress.step)
-        self._state.restore(checkpoint, run_was_extended=self._config.epochs != checkpoint.manifest["epochs"])
+        was_extended = any(self._header.get(key) != checkpoint.manifest.get(key) for key in ("epochs", "max_steps"))
+        self._state.restore(checkpoint, was_extended)
         self.latest = checkpoint.path
         return progress
 
@@ -62,15 +82,22 @@ class Checkpointer:
 
     def save(self, progress: Progress) -> None:
         """Save a checkpoint, export the model if it is the best, and remove old checkpoints."""
-        header = {"epochs": self._config.epochs, "progress": asdict(progress)}
+        header = self._header | {"progress": asdict(progress)}
         self._store.save(progress.checkpoint, lambda writer: header | self._state.write(writer), self._folder.record)
         self.latest = self._store.folder / progress.checkpoint
         if (best := progress.best) and best.checkpoint == progress.checkpoint:
             on_main_rank(lambda: _export(self._folder, best))
         on_main_rank(lambda: self._store.prune(self._config.keep_checkpoints, _best_checkpoint))
 
-    def load_best(self) -> None:
-        read_weights(self._backend, TensorReader.of_model_file(self._folder.model))
+    def load_best(self, best: Best | None) -> None:
+        """Load the best epoch's weights: the first model's from the model file, and any others from its checkpoint."""
+        backend = self._backend
+        read_weights(backend, TensorReader.of_model_file(self._folder.model), in_first_model)
+        if best and not all(map(in_first_model, backend.shapes | backend.buffer_shapes)):
+            path = self._store.folder / best.checkpoint
+            if damage := find_damage(path):
+                raise ShardwiseError(f"{path} is damaged: {damage}.")
+            read_weights(backend, Checkpoint.open(path).exported_tensors, lambda name: not in_first_model(name))
 
 
 def repair_model(folder: RunFolder, best: Best | None = None) -> None:

@@ -8,9 +8,6 @@ from torch.utils.data import IterableDataset
 
 from shardwise.accelerator.loading.passes import PreparedLoader
 from shardwise.checkpoints.progress import Progress
-from shardwise.checkpoints.store import Checkpoint
-from shardwise.checkpoints.tensors import TensorWriter
-from shardwise.checkpoints.training_state import TrainingState
 from shardwise.config import RunConfig
 from shardwise.errors import ShardwiseError
 
@@ -123,15 +120,3 @@ class Epochs:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._place = state["place"]
         self._loader.load_state_dict(state["loader"])
-
-
-class ExtensibleState(TrainingState):
-    """A training state whose schedules are stretched when `max_steps` has grown, as they are for `epochs`."""
-
-    max_steps: int | None = None
-
-    def write(self, writer: TensorWriter) -> dict[str, Any]:
-        return super().write(writer) | ({"max_steps": self.max_steps} if self.max_steps else {})
-
-    def restore(self, checkpoint: Checkpoint, run_was_extended: bool) -> None:
-        super().restore(checkpoint, run_was_extended or checkpoint.manifest.get("max_steps") != self.max_steps)

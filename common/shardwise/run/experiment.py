@@ -50,6 +50,8 @@ def experiment_fingerprint(record: dict[str, Any]) -> str:
     """Hash what stays the same in a run's record however often it is resumed."""
     varying = {*_MAY_CHANGE, "epochs", "max_steps", "epoch_steps"}  # the identity has the length of an epoch
     fixed = {key: value for key, value in flatten(record["config"]) if key not in varying}
+    if fixed.get("ema_decay") is None:  # a run that predates the option gains it when it is resumed
+        fixed.pop("ema_decay", None)
     return fingerprint([json.dumps([record["recipe"], fixed, record["identity"]], sort_keys=True)])
 
 

@@ -10,7 +10,7 @@ from shardwise.checkpoints.model_file import find_model_damage, read_description
 from shardwise.checkpoints.progress import best_of
 from shardwise.checkpoints.store import CHECKSUMS, MANIFEST, Checkpoint, CheckpointStore, find_damage
 from shardwise.checkpoints.tensors import TensorReader
-from shardwise.checkpoints.weights import check_weights, read_weights
+from shardwise.checkpoints.weights import check_weights, in_first_model, read_weights
 from shardwise.distributed.collectives import on_main_rank
 from shardwise.errors import ShardwiseError
 from shardwise.run.experiment import experiment_fingerprint
@@ -46,10 +46,10 @@ class InitialWeights:
         return marks
 
     def load(self, backend: Backend) -> None:
-        """Load the weights into the model. All ranks call this."""
+        """Load the weights into the first model. All ranks call this."""
         source, tensors = self._open()
-        check_weights(backend, tensors, source)
-        read_weights(backend, tensors)
+        check_weights(backend, tensors, source, in_first_model)
+        read_weights(backend, tensors, in_first_model)
         logger.info("Starting from the weights of %s.", source)
 
     def _open(self) -> tuple[Path, TensorReader]:
@@ -64,7 +64,7 @@ class InitialWeights:
             path = self._run.checkpoints / best.checkpoint if (best := best_of(newest)) else newest.path
         if damage := find_damage(path):
             raise ShardwiseError(f"--init_from {path} is damaged: {damage}.")
-        return path, Checkpoint.open(path).tensors
+        return path, Checkpoint.open(path).exported_tensors
 
 
 def identify_initial_weights(config: dict[str, Any]) -> dict[str, dict[str, str]]:

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 import torch
 
 from shardwise.accelerator.accelerator import Accelerator
+from shardwise.accelerator.ema import EMA
 from shardwise.accelerator.loading.passes import PreparedLoader
 from shardwise.backends.loader import ShardedLoader
 from shardwise.checkpoints.progress import Best, Progress
@@ -25,7 +26,7 @@ from shardwise.distributed.step_sync import StepSync, StopFlags
 from shardwise.errors import ShardwiseError
 from shardwise.run.checkpointing import Checkpointer, repair_model
 from shardwise.run.console import log_to_file
-from shardwise.run.epochs import Epochs, ExtensibleState
+from shardwise.run.epochs import Epochs
 from shardwise.run.folder import RunFolder, new_folder_name
 from shardwise.run.initial_weights import InitialWeights, identify_initial_weights
 from shardwise.run.machines import Keepalive, check_same, check_shared
@@ -53,6 +54,7 @@ class Run:
         self._folder = RunFolder(self.folder)
         self._registered: dict[str, Stateful] = {}
         self._sync = StepSync(accelerator.device)
+        self._ema: EMA | None = None
         self._new_best: Best | None = None
         self._test_metrics: dict[str, float] = {}
         self._last_words: list[str] = []
@@ -101,6 +103,7 @@ class Run:
             export: JSON values that using the model needs, to be stored in model.safetensors.
         """
         accelerator, config, resolved = self._accelerator, self._config, self._config.resolved()
+        accelerator.finish_preparing()
         if not accelerator.loaders:
             raise ShardwiseError("There is no batch to train on. Prepare a training loader before run.start().")
         accumulation = accelerator.gradient_accumulation_steps
@@ -129,11 +132,9 @@ class Run:
         setup = describe_setup(accelerator)
         for line in opening_lines(accelerator, setup, str(epochs), data, self.folder):
             logger.info(line)
-        state = ExtensibleState(
-            accelerator, self._registered | ({"shardwise.stream": epochs} if epochs.is_counted else {})
-        )
-        state.max_steps = config.max_steps
-        self._checkpointer = Checkpointer(self._folder, config, accelerator.backend, state)
+        self._ema = EMA(accelerator, config.ema_decay) if config.ema_decay else None
+        registered = self._registered | ({"shardwise.stream": epochs} if epochs.is_counted else {})
+        self._checkpointer = Checkpointer(self._folder, config, accelerator, registered, self._ema)
         self._clock.enter("loading")
         self.progress = self._checkpointer.restore()
         if not self._read_only:
@@ -193,7 +194,8 @@ class Run:
         self._timer.start_step()
         self._clock.enter("data")
         for batch in self._epochs.read(cast(PreparedLoader, loader), self.progress):
-            micro_batch, lr = accelerator.micro_batch, accelerator.optimizers[0].param_groups[0]["lr"]
+            micro_batch, optimizers = accelerator.micro_batch, accelerator.optimizers
+            lr = (optimizers[0].param_groups[0].get("lr") or 0) if optimizers else 0
             ends_pass = loader.end_of_dataloader
             self._clock.enter("forward_backward")
             self._in_batches = True
@@ -250,11 +252,13 @@ class Run:
     def evaluate(self, loader: ShardedLoader, measure: Measure) -> dict[str, float]:
         """Average `measure`, which returns means over a micro-batch, over all samples, and add their count `samples`.
 
-        Where the data set has `targets_per_sample`, the means and the count are over targets.
+        Where the data set has `targets_per_sample`, the means and the count are over targets. With `ema_decay`,
+        the models have their averaged weights meanwhile.
         """
         self._clock.enter("evaluation")
         self._timer.start_step()
-        means = _evaluate(self._accelerator, loader, measure, self._close_evaluation_step)
+        with self._ema.applied() if self._ema else nullcontext():
+            means = _evaluate(self._accelerator, loader, measure, self._close_evaluation_step)
         self._clock.enter("other")
         return means
 
@@ -291,7 +295,8 @@ class Run:
         self._epochs.close()
         if self._read_only:  # its best epoch was not saved
             raise Stop("stopped", 0)
-        self._checkpointer.load_best()
+        self._checkpointer.load_best(self.progress.best)
+        self._ema = None  # the models now hold the best epoch's average, which the latest must not replace
 
     def report_test(self, metrics: Mapping[str, float], show: bool = True) -> None:
         """Put test metrics in summary.json, over any earlier ones of the same name, and show them as the run ends."""
