@@ -34,10 +34,17 @@ def main() -> None:
     compare.add_arguments(commands.add_parser("compare", help="show how runs differ, and whether their losses agree"))
     _add_sweep(commands.add_parser("sweep", help="run a recipe over a grid of settings, and compare the runs"))
     _add_tune(commands.add_parser("tune", help="find the fastest backend and micro-batch size that fit"))
+    _add_check(commands.add_parser("check", help="test whether a script gives the same result on every backend"))
     _add_predict(commands.add_parser("predict", help="use a run's best model", argument_default=argparse.SUPPRESS))
     _add_import(commands.add_parser("import-graphcast", help="turn a checkpoint in DeepMind's layout into a run"))
 
-    arguments, unknown = parser.parse_known_args(sys.argv[1:] or ["--help"])
+    words = sys.argv[1:] or ["--help"]
+    end = words.index("--") if words[0] == "check" and "--" in words else len(words)
+    arguments, unknown = parser.parse_known_args(words[:end])
+    if "script_flags" in arguments:
+        arguments.script_flags = words[end + 1 :]
+        if unknown:
+            parser.error(f"check does not take {' '.join(unknown)}. The script's own flags go after `--`.")
     if "flags" in arguments:
         arguments.flags = unknown
     elif unknown:
@@ -98,6 +105,36 @@ def _tune(arguments: argparse.Namespace) -> None:
 
     ranks, steps = arguments.num_processes, arguments.trial_steps
     sys.exit(tune(arguments.recipe, arguments.flags, arguments.memory, arguments.output, ranks, steps))
+
+
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run a script for a few steps on one process and on each backend, and compare the runs."
+    parser.usage, parser.allow_abbrev = "%(prog)s SCRIPT [options] [-- FLAGS]", False
+    parser.epilog = "FLAGS go to the script. Exit status 0: the runs agree; 1: they differ; 2: one could not run."
+    parser.add_argument("script", type=_path, metavar="SCRIPT", help="a Python file that uses shardwise.Accelerator")
+    parser.add_argument(
+        "--backends",
+        nargs="+",
+        default=["ddp", "fsdp", "zero3"],
+        metavar="NAME",
+        help="names from accelerate_configs/, or launcher files; default: ddp fsdp zero3",
+    )
+    parser.add_argument("--ranks", type=_count, default=2, metavar="N", help="default: 2; on the CPU if GPUs are fewer")
+    parser.add_argument("--steps", type=_count, default=10, metavar="N", help="optimizer steps; default: 10")
+    parser.add_argument("--time_limit", type=_count, default=600, metavar="SECONDS", help="of each run; default: 600")
+    parser.set_defaults(command=_check, script_flags=[])
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from shardwise.experiments.check import COULD_NOT_RUN, check
+
+    backends = [name for word in arguments.backends for name in word.split(",")]
+    ranks, steps, seconds = arguments.ranks, arguments.steps, arguments.time_limit
+    try:
+        sys.exit(check(arguments.script, arguments.script_flags, backends, ranks, steps, seconds))
+    except (ShardwiseError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(COULD_NOT_RUN)
 
 
 def _add_predict(parser: argparse.ArgumentParser) -> None:

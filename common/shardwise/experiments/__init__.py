@@ -1,1 +1,1 @@
-"""Commands that launch a recipe many times: `sweep` and `tune`. Only their child processes import torch."""
+"""Commands that launch a script many times: `sweep`, `tune` and `check`. Only their child processes import torch."""

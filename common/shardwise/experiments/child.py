@@ -1,9 +1,10 @@
 """Runs a launch to its end, passes signals on to its ranks, and leaves no process behind."""
 
+import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,12 +41,25 @@ class Ending:
         return printable(" ".join(found[1].split())) if found else None
 
 
-def run_child(command: Sequence[str], log: Path, signals: SignalWatch, watch: Watch | None = None) -> Ending:
+def run_child(
+    command: Sequence[str],
+    log: Path,
+    signals: SignalWatch,
+    watch: Watch | None = None,
+    variables: Mapping[str, str] = {},
+) -> Ending:
     """Run a command with its output appended to `log`, and return once everything that it started has gone."""
     with log.open("ab") as file:
         start = file.tell()
         # In its own session, so that a terminal's Ctrl-C does not reach the launcher.
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True)
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+            env={**os.environ, **variables},
+        )
     family, killed_for, told = [psutil.Process(child.pid)], None, False
     searched_at = launcher_seen_at = time.monotonic()
     try:
