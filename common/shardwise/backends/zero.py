@@ -2,22 +2,24 @@
 
 import copy
 import logging
-import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import compress, count
 from typing import Any, NoReturn
 
-import accelerate
 import torch
-from accelerate import DeepSpeedPlugin, PartialState
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from shardwise.backends.base import Backend, Shard, parameters_of
-from shardwise.backends.sharded import Sharded, is_elementwise, leaves_of, part_of
+from shardwise.backends.sharded import _serve, is_elementwise, leaves_of, part_of
+from shardwise.backends.zero_engine import ZeroEngine
+from shardwise.backends.zero_gradients import ZeroGradients
+from shardwise.distributed import collectives, rendezvous, traffic
 from shardwise.errors import ShardwiseError
-from shardwise.launch.deepspeed_config import LOSS_SCALING
-from shardwise.launch.settings import DTYPES
+from shardwise.kernels.norms import squared_norm
 
 
 def import_deepspeed(on_cpu: bool) -> None:
@@ -34,65 +36,37 @@ def import_deepspeed(on_cpu: bool) -> None:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
-class ZeRO(Sharded):
-    """Trains one model with DeepSpeed's engine, driven directly: Accelerate steps it too early to clip.
+class ZeRO(ZeroEngine):
+    """Trains one model. DeepSpeed's engine partitions it, runs its passes and reduces its gradients.
 
-    The engine is built when the optimizer is prepared. Any other model stays whole on each rank.
+    The script's optimizer then steps on this rank's piece of each parameter. The engine would step on one flat tensor,
+    which has no gradient of None and only one count of steps. Any other model stays whole on each rank.
     """
-
-    counts_bytes = False
-    scales_loss_itself = True
-
-    def __init__(self, on_cpu: bool, config: dict[str, Any]) -> None:
-        super().__init__(on_cpu)
-        self._config = config
-        zero = config["zero_optimization"]
-        self.shards_parameters = zero["stage"] == 3
-        self.name = f"zero{zero['stage']}" + (
-            "_offload" if zero.keys() & {"offload_optimizer", "offload_param"} else ""
-        )
 
     def forget(self) -> None:
         super().forget()
-        self.engine: Any = None
-        self._has_gradients = self._is_reduced = False
-
-    def start(self, precision: str) -> dict[str, Any]:
-        config = self._config
-        config["gradient_clipping"] = 0.0  # DeepSpeed's default is 1.0
-        config["zero_force_ds_cpu_optimizer"] = False  # or offload replaces any optimizer by Adam
-        config["train_micro_batch_size_per_gpu"] = 1  # until the loader is known
-        for name in DTYPES:
-            config[name] = {"enabled": name == precision}
-        config["fp16"] |= LOSS_SCALING
-        if self.on_cpu:
-            for section in config["zero_optimization"].values():
-                if isinstance(section, dict):
-                    section["pin_memory"] = False  # there is no device to copy to
-        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-        # Accelerate refuses a precision in the YAML beside a JSON file, even when they agree. Ours are compared.
-        os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)
-        if self.on_cpu:
-            PartialState(backend="gloo")  # left to itself, Accelerate finds no backend and runs each rank alone
-        self._plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
-        return {"deepspeed_plugin": self._plugin}
-
-    def settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self._plugin.deepspeed_config.items() if key != "steps_per_print"}
+        self._pieces: dict[str, Shard] = {}
+        self._is_cut = False
+        self._reached: set[str] = set()  # by the current backward pass
 
     # Preparing
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if self.engine is not None:
-            self._refuse("a second optimizer, or a group that is added after accelerator.prepare")
+            self._refuse(
+                "prepare a second optimizer, or call add_param_group after accelerator.prepare",
+                "Give one optimizer all the groups first",
+            )
         held = set(parameters_of(optimizer))
         module = next((module for module in self.modules.values() if held <= set(module.parameters())), None)
         if module is None:
-            self._refuse("an optimizer of anything but the parameters of one prepared model")
+            self._refuse(
+                "prepare an optimizer whose parameters are not all in one prepared model", "Put them in one module"
+            )
         if not is_elementwise(optimizer):
-            self._refuse(f"{type(optimizer).__name__}, which needs whole parameters,")
+            self._refuse(f"train with {type(optimizer).__name__}, which needs whole parameters")
         if optimizer.state and not isinstance(optimizer, torch.optim.Adagrad):  # whose constructor makes it
-            self._refuse("an optimizer that has state before accelerator.prepare")
+            self._refuse("prepare an optimizer that already has state", "Resume with accelerator.load_state")
         super().add_optimizer(optimizer)
         self._check_shardable(module)
         self._start_engine(module, optimizer)
@@ -102,214 +76,247 @@ class ZeRO(Sharded):
         own = {self.names[p]: nn.Parameter(p.data.contiguous(), p.requires_grad) for p in module.parameters()}
         for layer, key, name in places:
             setattr(layer, key, own[name])
-        for group in optimizer.param_groups:
-            group["params"][:] = [own[self.names[parameter]] for parameter in group["params"]]
-        for parameter in list(optimizer.state):
-            optimizer.state[own[self.names[parameter]]] = optimizer.state.pop(parameter)
         self._optimized = {name for group in self.group_names[optimizer] for name in group if own[name].requires_grad}
-        self._build_engine(module, optimizer)
+        for_engine = copy.copy(optimizer)  # which rewrites its groups, and never steps it
+        for_engine.state = type(optimizer.state)(dict)  # type: ignore[call-overload]
+        for_engine.param_groups = [
+            group | {"params": [own[self.names[p]] for p in group["params"]]} for group in optimizer.param_groups
+        ]
+        self._build_engine(module, for_engine)
+        self.engine.gradient_accumulation_steps = lambda: 1  # or it divides what torch.autograd.grad returns
         self._make_proxies(places)
+        self._cut_pieces(optimizer)
+        rendezvous.serve_with(_serve)  # gradients are gathered on every stage
         for name in self._optimized:
-            own[name].register_hook(self._refuse_outside_backward)
+            own[name].register_hook(partial(self._on_gradient, name))
+        self._norms = [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
         for name, layer in module.named_modules():
             if layer is module or any(True for _ in layer.parameters()):
-                self._intercept(layer, name, self.engine if layer is module else partial(self._call_part, layer, name))
+                self._intercept(
+                    layer, name, self._call_model if layer is module else partial(self._call_part, layer, name)
+                )
             if self.shards_parameters and self.accelerator.compiles:
                 # Stage 3 hooks the modules inside a compiled block too, and Dynamo fails on its bookkeeping.
                 for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
                     hooks.update({key: torch.compiler.disable(hook) for key, hook in hooks.items()})
 
-    def _build_engine(self, module: nn.Module, optimizer: Optimizer, accumulation: int | None = None) -> None:
-        accelerator = self.accelerator
-        plan = accelerator.loaders[0].plan if accelerator.loaders else None
-        batches = accelerator.gradient_accumulation_steps
-        accumulation = accumulation or batches * (max(1, plan.accumulation) if plan else 1)
-        self._plugin.deepspeed_config["gradient_accumulation_steps"] = accumulation
-        self._plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = max(1, plan.micro_batch_size) if plan else 1
-        # DeepSpeed fails on a frozen group and deletes an empty one, after which a scheduler would mix up the rates.
-        trained = copy.copy(optimizer)  # shares the state and the groups themselves
-        trained.param_groups = [g for g in optimizer.param_groups if any(p.requires_grad for p in g["params"])]
-        known = [*accelerator._models], [*accelerator._optimizers]
-        accelerator.gradient_accumulation_steps = accumulation
-        self.engine = accelerate.Accelerator._prepare_deepspeed(accelerator, module, trained)[0]
-        accelerator.gradient_accumulation_steps = batches
-        accelerator._models, accelerator._optimizers = known
+    def _cut_pieces(self, optimizer: Optimizer) -> None:
+        """Make a parameter of this rank's part of each float32 weight, in the engine's memory."""
+        for name, shard in self._shards.items():
+            if name in self._optimized and len(part := shard.view(shard.tensor.detach())):
+                self._pieces[name] = Shard(name, nn.Parameter(part), start=shard.start)
+        for parameter in list(optimizer.state):  # Adagrad's
+            state = optimizer.state.pop(parameter)
+            if piece := self._pieces.get(self.names[parameter]):
+                total = part_of(state["sum"], piece, piece.tensor).to(piece.tensor, copy=True)
+                optimizer.state[piece.tensor] = state | {"sum": total}
+        self._is_cut = True
+        self._held = ZeroGradients(self.engine, self.trained, self._pieces, self.accelerator.device)
+
+    def _call_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self._held.names and self.accelerator.syncs_batchnorm and any(layer.training for layer in self._norms):
+            rendezvous.meet()  # a rank may be asking for a gradient, and BatchNorm communicates
+        output = self.engine(*args, **kwargs)
+        for tensor in set(filter(torch.is_tensor, tree_leaves(output))) if self.shards_parameters else ():
+            if tensor.grad_fn:
+                tensor.register_hook(partial(self._on_output_gradient, count()))
+        return output
+
+    def _on_output_gradient(self, passes: Iterator[int], _: Tensor) -> None:
+        """Stage 3 gathers the weights for one backward pass of each forward pass, and only in the engine's."""
+        self._require_backward("zero2.yaml or ddp.yaml")
+        if next(passes):
+            self._refuse(
+                "take a second backward pass through one forward pass (retain_graph=True)",
+                "Add the losses up for one accelerator.backward",
+                "zero2.yaml or ddp.yaml",
+            )
 
     def _call_part(self, layer: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in layer.parameters()):
-            self._refuse(f"training through {name} outside the forward pass of the prepared model")
+            self._refuse(
+                f"call the submodule {name} with gradients outside the prepared model's forward",
+                "Move the call into forward or under torch.no_grad()",
+            )
         return layer(*args, **kwargs)
 
-    def _refuse(self, what: str, way_out: str = "Use fsdp.yaml or ddp.yaml.") -> NoReturn:
-        raise ShardwiseError(f"DeepSpeed cannot take {what} under {self.name}. {way_out}".replace(", under", " under"))
-
-    def local_parameters(self) -> int:
-        if not self.shards_parameters:
-            return super().local_parameters()
-        whole = sum(parameter.numel() for parameter in self._replicated.values())
-        return whole + sum(p.ds_numel if p.ds_persist else p.ds_tensor.ds_numel for p in self.trained.values())
+    def _refuse(self, what: str, way_out: str = "", others: str = "fsdp.yaml or ddp.yaml") -> NoReturn:
+        advice = f"{way_out}, or use" if way_out else "Use"
+        raise ShardwiseError(f"Under {self.name}, a script cannot {what}. {advice} {others}.")
 
     # What proxies ask
 
-    def whole(self, name: str) -> Tensor:
-        if self.shards_parameters:
-            return super().whole(name)
-        return self._values.setdefault(name, self.trained[name])
-
-    def _whole_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if dtype.is_floating_point else dtype
-
-    def _write_value(self, shard: Shard, whole: Tensor) -> None:
-        """Keep the float32 master's further digits wherever a 16-bit value is unchanged."""
-        master = shard.view(shard.tensor)
-        part = part_of(whole, shard, master).to(master.device)
-        master.copy_(torch.where(master.to(part.dtype) == part, master, part))
-
     def _set_trainable(self, name: str, trainable: bool) -> None:
-        self._refuse(f"a change of requires_grad after accelerator.prepare, as of {name},")
+        self._refuse(f"change requires_grad of {name} after accelerator.prepare", "Set it before")
+
+    def _has_gradient(self, name: str) -> bool:
+        if name not in self._optimized and self.trained[name].requires_grad:
+            self._refuse(
+                f"read or clip the gradient of {name}, which the prepared optimizer does not train",
+                "Freeze it before accelerator.prepare",
+            )
+        return name in self._held.names
 
     def whole_gradient(self, name: str) -> Tensor | None:
-        if self._has_gradients and name in self._optimized:
-            raise ShardwiseError(
-                "The script uses a parameter's .grad, as torch.nn.utils.clip_grad_norm_ and an optimizer that was not "
-                "prepared do, but ZeRO keeps gradients elsewhere. Clip with accelerator.clip_grad_norm_, which returns "
-                "the norm too, or use fsdp.yaml or ddp.yaml."
-            )
-        if self.trained[name].requires_grad and name not in self._optimized:
-            self._refuse(f"the use of the gradient of {name}, which is not in the prepared optimizer,")
-        return None
+        if name not in self._gradients_read and self._has_gradient(name):
+            self._gradients_read[name] = rendezvous.ask(self._requests[name] + 1)
+        return self._gradients_read.get(name)
+
+    def gather(self, name: str, of_gradient: bool = False) -> Tensor:
+        if not of_gradient:
+            return super().gather(name)
+        self._held.collect()
+        with torch.inference_mode(False):
+            whole = torch.zeros(self.shapes[name], dtype=torch.float32, device=self.accelerator.device)
+            for part in self._held.parts([name]):
+                part_of(whole, self._pieces[name], part).copy_(part)
+            traffic.all_reduce(whole)
+        return whole
 
     def set_gradient(self, name: str, gradient: Tensor | None) -> None:
-        if gradient is not None or self._has_gradients:
-            self._refuse(f"an assignment to the .grad of {name}")
+        if gradient is not None:
+            self.whole_gradient(name)  # which collects it, or the engine would add its own later
+            self._gradients_read[name] = gradient
+        elif name in self._held.names or name in self._gradients_read:
+            with self._with_gradients():
+                self._held.write(name, None)
+
+    def _write_gradient(self, name: str, whole: Tensor) -> None:
+        if name in self._optimized:
+            self._held.write(name, whole)
 
     # The step
 
+    @contextmanager
+    def _with_gradients(self) -> Iterator[None]:
+        """Enter `updating` on all ranks, with the gradients collected."""
+        self._serve_requests()
+        with self.updating():
+            self._held.collect()
+            yield
+
+    def _serve_requests(self) -> None:
+        if not self.shards_parameters:  # or `updating` does it
+            collectives.before_collective()
+
     def backward(self, loss: Tensor, synchronise: bool, **kwargs: Any) -> None:
         if self.engine is None:
-            self._refuse("a backward pass without a prepared optimizer", "Prepare the optimizer with its model.")
+            self._refuse("call accelerator.backward without a prepared optimizer", "Prepare one with the model")
         if unknown := sorted(kwargs.keys() - {"retain_graph"}):
-            self._refuse(f"accelerator.backward({unknown[0]}=...)")
-        if self._is_reduced:
-            self._refuse("a second backward pass before optimizer.step(), outside accelerator.accumulate,")
+            self._refuse(f"call accelerator.backward({unknown[0]}=...)", "Leave the argument out")
+        calls, self._reached = self._calls, set()
+        self._serve_requests()
         with self._backward_pass(), self._averager.backward_pass(synchronise, self.current_loss_scale):
-            self._check_graph(leaves_of(loss))
-            self.engine.set_gradient_accumulation_boundary(synchronise)
-            self.engine.backward(loss, scale_wrt_gas=False, **kwargs)
-        self._has_gradients, self._is_reduced = True, synchronise
+            leaves = leaves_of(loss)
+            gathered = {tensor: name for tensor, name in self._gathered.items() if leaves is None or tensor in leaves}
+            own = {name for name in self._optimized if leaves is None or self.trained[name] in leaves}
+            used, read_whole, in_lockstep = self._agree_on_gradients(own, set(gathered.values()), calls)
+            # Reentrant checkpointing hides its part of the graph, so there the hooks tell what was used.
+            self._held.backward(loss, self._reached if leaves is None else used, synchronise, in_lockstep, **kwargs)
+            if leaves is None and not self._agree_on_gradients(self._reached, set(), 0)[2]:
+                self._refuse(
+                    "use a parameter on only some ranks under reentrant checkpointing",
+                    "Give torch.utils.checkpoint use_reentrant=False",
+                )
+            for name in sorted(read_whole):  # as by a penalty on the weights
+                total = torch.zeros(self.shapes[name], dtype=torch.float32, device=self.accelerator.device)
+                for tensor in gathered:
+                    if gathered[tensor] == name and tensor.grad is not None:
+                        total, tensor.grad = total + tensor.grad, None
+                self._held.add(name, total)
+            if read_whole:
+                self._held.check_overflow()
+        self._is_unreduced = not synchronise
 
-    def _check_graph(self, leaves: set[Tensor] | None) -> None:
-        """DeepSpeed counts a missing gradient as zero, so weight decay and momentum would act where torch skips."""
-        if leaves is None:
-            return
-        if read := [name for tensor, name in self._gathered.items() if tensor in leaves]:
-            self._refuse(f"a loss that uses {read[0]} outside its module's forward pass, as a penalty does,")
-        if unused := sorted(name for name in self._optimized if self.trained[name] not in leaves):
-            self._refuse(
-                f"a loss that gives {unused[0]} no gradient", "Freeze it before prepare, or use fsdp.yaml or ddp.yaml."
+    def _on_gradient(self, name: str, _: Tensor) -> None:
+        self._require_backward("ddp.yaml")
+        self._reached.add(name)
+
+    def _require_backward(self, others: str) -> None:
+        if not self._in_backward:
+            raise ShardwiseError(
+                f"Under {self.name}, a script cannot call loss.backward() or torch.autograd.grad on the prepared "
+                f"model. Call accelerator.backward(loss). For torch.autograd.grad, use {others}."
             )
 
-    def clip_in_step(self, optimizer: Optimizer | None, max_norm: float) -> None:
-        self.engine.optimizer.clip_grad = max_norm
+    def _agree_on_gradients(self, used: set[str], read_whole: set[str], calls: int) -> tuple[set[str], set[str], bool]:
+        """Return the parameters that any rank uses, those that any uses through a proxy, and whether all do alike."""
+        names, mark, ranks = sorted(self._optimized), calls % 2**31, self.placement.ranks
+        rows = [[mark, *(name in chosen for name in names)] for chosen in (used, read_whole)]
+        rendezvous.add_up_on_host(counts := torch.tensor(rows, dtype=torch.int64, device="cpu"))
+        (marks, *users), (_, *readers) = counts.tolist()
+        uneven = [name for name, number in zip(names, users, strict=True) if 0 < number < ranks]
+        if uneven and self.shards_parameters:
+            self._refuse(
+                f"call accelerator.backward on a loss that uses {uneven[0]} on only some ranks",
+                "Use it on all, if need be times zero",
+                "zero2.yaml or ddp.yaml",
+            )
+        return set(compress(names, users)), set(compress(names, readers)), not uneven and marks == mark * ranks
+
+    def _gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        names = [self.names.get(parameter, "") for parameter in parameters]
+        others = [p for p, name in zip(parameters, names, strict=True) if name not in self.trained]
+        sharded = [name for name in names if name in self.trained and self._has_gradient(name)]
+        return self._held.parts(sharded), super()._gradients(others)[1]
+
+    def clip_in_step(self, optimizer: Optimizer, max_norm: float) -> None:
+        if self.is_pipeline:  # whose engine takes the step
+            self.engine.optimizer.clip_grad = max_norm
+        else:
+            super().clip_in_step(optimizer, max_norm)
 
     def clip_by_norm(self, parameters: list[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
-        given = {self.names.get(parameter) for parameter in parameters if parameter.requires_grad}
-        if norm_type != 2 or given != self._optimized:
-            self._refuse("clipping of anything but all that the optimizer trains, by the 2-norm,")
-        self.clip_in_step(None, max_norm)
-        zero = self.engine.optimizer
-        with self.updating():
-            if self.shards_parameters:
-                norms = [torch.as_tensor(norm, device=self.accelerator.device) for norm in zero._get_norm_groups()]
-                return torch.stack(norms).norm() / zero.loss_scale
-            return zero.scaled_global_norm() / zero.loss_scale
+        if norm_type != 2:
+            return super().clip_by_norm(parameters, max_norm, norm_type)
+        with self._with_gradients():
+            sharded, replicated = self._gradients(parameters)
+            traffic.all_reduce(squared := squared_norm(sharded, self.accelerator.device))
+            norm = (squared + squared_norm(replicated, self.accelerator.device)).sqrt().float()
+            factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+            for gradients in filter(None, (sharded, replicated)) if not (factor.is_cpu and factor == 1) else ():
+                torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        return norm
 
     def clip_by_value(self, parameters: list[Tensor], limit: float) -> None:
-        self._refuse("accelerator.clip_grad_value_")
+        with self._with_gradients():
+            super().clip_by_value(parameters, limit)
 
-    def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
-        if not self._has_gradients:  # as torch's optimizers pass over parameters without one
-            return
-        with self.updating():
-            self.engine.step()
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # or its scheduler warns
-        self._has_gradients = self._is_reduced = False
-        self._close_step()
-
-    def step_was_skipped(self) -> bool:
-        return bool(self.engine.optimizer.overflow)
-
-    def shards_state(self, optimizer: Optimizer) -> bool:
-        return True
-
-    def complete_gradients(self) -> None:
-        if self._has_gradients and not self._is_reduced:
-            self._refuse(
-                "clipping or a step before the accumulation is complete", "Clip under `if accelerator.sync_gradients`."
-            )
-
-    def _close_step(self) -> None:
-        self.clip_in_step(None, 0.0)
-        if self.engine.optimizer.overflow and not self.engine.fp16_enabled():
-            # DeepSpeed would skip the step and train on, where the other backends meet a NaN and stop.
-            raise FloatingPointError("the gradient is not finite")
+    def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        if self.is_pipeline:
+            return None
+        with self._with_gradients():
+            zero, groups = self.engine.optimizer, optimizer.param_groups
+            zero.overflow = self._held.overflowed and bool(self._held.names)
+            zero._update_scale(zero.overflow)
+            optimizer._opt_called = True  # type: ignore[attr-defined]  # or its scheduler warns
+            if zero.overflow:
+                return None
+            proxies = [group["params"] for group in groups]
+            for group, names in zip(groups, self.group_names[optimizer], strict=True):
+                group["params"] = [self._pieces[name].tensor for name in names if name in self._pieces]
+            try:
+                result = step()
+            finally:
+                for group, given in zip(groups, proxies, strict=True):
+                    group["params"] = given
+            self.refresh_weights()
+        return result
 
     def zero_grad(self, owner: Optimizer | nn.Module, set_to_none: bool) -> None:
-        if isinstance(owner, nn.Module) and not any(self.names[p] in self.trained for p in owner.parameters()):
+        parameters = parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()
+        if not (names := [name for p in parameters if (name := self.names.get(p, "")) in self.trained]):
             Backend.zero_grad(self, owner, set_to_none)
-        elif self._has_gradients:  # otherwise the engine has cleared them in its step
-            self._refuse("zero_grad() before optimizer.step()")
-
-    # The state
+        elif self._held.names or self._gradients_read:
+            with self._with_gradients():
+                for name in names if set_to_none else ():
+                    self._held.write(name, None)
+                for part in self._held.parts(names):
+                    part.zero_()
 
     def shards(self) -> Iterator[Shard]:
-        for name, given in self.parameters.items():
-            parameter = self.trained.get(name, given)
-            if self.shards_parameters and name in self.trained:
-                yield self._partition(name, parameter, name in self._optimized)
-            elif not hasattr(parameter, "_hp_mapping"):
-                yield Shard(name, parameter, replicated=True)
-            elif mapping := parameter._hp_mapping:
-                (tensor,) = self.engine.optimizer.optimizer.param_groups[mapping.param_group_index]["params"]
-                view = partial(_narrow, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
-                yield Shard(name, tensor, view, start=mapping.lp_fragment_address.start)
-
-    def _partition(self, name: str, parameter: Any, trained: bool) -> Shard:
-        """Return a parameter's stage 3 shard, without the padding up to a multiple of the ranks."""
-        size = parameter.ds_tensor.ds_numel
-        start = min(parameter.ds_numel, self.placement.rank * size)
-        tensor, offset = parameter.ds_tensor, 0
-        if trained:
-            zero = self.engine.optimizer
-            group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-            tensor = zero.fp32_partitioned_groups_flat[group]
-        return Shard(name, tensor, partial(_narrow, offset, min(size, parameter.ds_numel - start)), start=start)
-
-    def refresh_weights(self) -> None:
-        if self.engine is None:
-            return
-        zero = self.engine.optimizer
-        if not self.shards_parameters:
-            zero.update_lp_params()
-            return
-        zero._partition_all_parameters()
-        for group in range(len(zero.fp16_groups)):
-            zero._reassign_or_swap_out_partitioned_parameters(group)
-        if zero.persistent_parameters:
-            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
-
-    def loss_scale(self) -> dict[str, Any] | None:
-        scaler = self.engine.optimizer.loss_scaler
-        if not scaler.dynamic:
-            return None
-        good_steps = (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
-        return {"scale": scaler.cur_scale, "good_steps": good_steps}
-
-    def set_loss_scale(self, scale: float, good_steps: int) -> None:
-        scaler = self.engine.optimizer.loss_scaler
-        if scaler.dynamic:
-            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
-
-
-def _narrow(start: int, length: int, flat: Tensor) -> Tensor:
-    return flat.narrow(0, start, length)
+        for shard in super().shards():
+            if not (self._is_cut and shard.name in self._optimized):
+                yield shard
+            elif shard.name in self._pieces:
+                yield self._pieces[shard.name]
