@@ -1,7 +1,7 @@
 """Saves and loads registered state, such as a sampler's or a recurrent network's, as JSON and tensors."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any, Protocol
@@ -27,6 +27,12 @@ def encode(value: Any, store: Callable[[torch.Tensor], str]) -> Any:
         return [encode(item, store) for item in value]
     if isinstance(value, tuple):
         return {"tuple": encode(list(value), store)}
+    if isinstance(value, set):
+        return {"set": encode(list(value), store)}
+    if isinstance(value, deque):
+        return {"deque": encode([list(value), value.maxlen], store)}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
     if isinstance(value, Mapping):
         pairs = [encode([key, item], store) for key, item in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
@@ -36,7 +42,7 @@ def encode(value: Any, store: Callable[[torch.Tensor], str]) -> Any:
         return {"array": store(torch.from_numpy(value.copy()))}
     raise ShardwiseError(
         f"A checkpoint holds no pickles, so it cannot hold a {type(value).__name__}. "
-        "State may consist of tensors, arrays, numbers, strings, None, lists, tuples and dicts."
+        "State may consist of tensors, arrays, numbers, strings, bytes, None, lists, tuples, sets, deques and dicts."
     )
 
 
@@ -50,6 +56,9 @@ def decode(value: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
     builders: dict[str, Callable[[Any], Any]] = {
         "float": float,
         "tuple": tuple,
+        "set": set,
+        "deque": lambda parts: deque(*parts),
+        "bytes": bytes.fromhex,
         "dict": dict,
         "counter": lambda pairs: Counter(dict(pairs)),
         "tensor": fetch,

@@ -130,8 +130,11 @@ class CheckpointStore:
         needed = {needed_by(Checkpoint.open(path)) for path in paths[-keep_latest:] if _manifest_is_whole(path)}
         for path in paths[:-keep_latest]:
             if path.name not in needed:
-                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
-                shutil.rmtree(path.rename(self.folder / _new_draft_name()))
+                self.remove(path)
+
+    def remove(self, path: Path) -> None:
+        """Remove a checkpoint. It is renamed first, so that a kill cannot leave half of it under its name."""
+        shutil.rmtree(path.rename(self.folder / _new_draft_name()))
 
     def _start_draft(self) -> str:
         self._remove_drafts()

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from shardwise.backends.base import Backend, Shard
 from shardwise.checkpoints.tensors import TensorReader, TensorWriter
-from shardwise.distributed.collectives import ranks
+from shardwise.distributed.collectives import from_each_rank, ranks
 from shardwise.errors import ShardwiseError
 
 Selection = Callable[[str], bool]
@@ -87,6 +87,47 @@ def read_weights(backend: Backend, stored: TensorReader, wanted: Selection = eve
             if wanted(name):
                 stored.fill(buffer, f"model/{name}")
         backend.refresh_weights()
+
+
+@torch.no_grad()
+def gather_weights(backend: Backend) -> dict[str, torch.Tensor]:
+    """Return all parameters and buffers whole, on the CPU. All ranks call this."""
+    with backend.updating():
+        own = [
+            (s.name, s.start, s.view(s.tensor).to("cpu", copy=True)) for s in shards_to_write(backend, backend.shards())
+        ]
+    if backend.placement.replica == 0:
+        own += [(name, 0, buffer.cpu()) for name, buffer in backend.buffers().items()]
+    shapes, weights = backend.shapes | backend.buffer_shapes, dict[str, torch.Tensor]()
+    for runs in from_each_rank(own):
+        for name, start, run in runs:
+            if name not in weights:
+                weights[name] = run.new_empty(shapes[name])
+            weights[name].view(-1)[start : start + run.numel()] = run.flatten()
+    return weights | {alias: weights[name] for alias, name in backend.aliases.items()}
+
+
+@torch.no_grad()
+def write_gradients(backend: Backend, writer: TensorWriter) -> None:
+    """Write the gradient of an unfinished accumulation, as its mean over the ranks."""
+    backend.complete_gradients()
+    with backend.updating():
+        for shard in shards_to_write(backend, backend.shards()):
+            if (gradient := shard.tensor.grad) is not None:
+                if gradient.is_sparse:
+                    raise ShardwiseError(f"The gradient of {shard.name} is sparse. Save after optimizer.step().")
+                writer.add(f"gradient/{shard.name}", shard.view(gradient), backend.shapes[shard.name], shard.start)
+
+
+@torch.no_grad()
+def read_gradients(backend: Backend, stored: TensorReader) -> None:
+    """Load the gradient of an unfinished accumulation, and clear any other."""
+    with backend.updating():
+        for shard in backend.shards():
+            shard.tensor.grad = None
+            if (key := f"gradient/{shard.name}") in stored.index:
+                shard.tensor.grad = torch.zeros_like(shard.tensor)
+                stored.fill(shard.view(shard.tensor.grad), key, shard.start)
 
 
 def _follow_lazy_shapes(backend: Backend) -> None:
