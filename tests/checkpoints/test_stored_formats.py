@@ -13,7 +13,9 @@ import xarray as xr
 from launching import ROOT, SEVERAL, as_json, launcher, losses, run_here, steps, succeed, summary
 from shardwise import cli
 
-STORED = sorted(path for path in (ROOT / "tests/stored").glob("format*") if path.is_dir())
+STORED = sorted(
+    path for path in (ROOT / "tests/stored").glob("format*") if path.is_dir() and "-state-" not in path.name
+)
 DATA = ROOT / "tests/stored/data"  # generated noise
 
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
@@ -288,7 +289,7 @@ class Accelerator(accelerate.Accelerator):
         place, batches = self.backend.placement, self.gradient_accumulation_steps
         if not self.loaders:
             self._first_plan: BatchPlan = BatchPlan.agreed(
-                batch_size or 0, place.replicas, self._settings, place.stages, batches
+                batch_size or 0, place.replicas, deepcopy(self._settings), place.stages, batches
             )
             return self._first_plan
         if self._first_plan.limit_was_given or self.backend.is_pipeline:
@@ -472,6 +473,7 @@ class Accelerator(accelerate.Accelerator):
             return rows
         if not (batch.is_first and batch.is_last) or len(rows) != len(batch.indices):
             raise ShardwiseError("gather_with_grad needs a row for each sample, and no micro-batch size.")
+        self.stepper.weights.is_gathered = True
         return gather_with_grad(rows, batch)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:

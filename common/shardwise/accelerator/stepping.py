@@ -45,7 +45,7 @@ class Stepper:
     ) -> None:
         self.backend, self.tracker, self.state = backend, tracker, state
         self._clock, self._sorting, self._clip_norm = clock, sorting, clip_norm
-        self._weights = LossWeights()
+        self.weights = LossWeights()
         self.loss_share = torch.zeros(())
         """This rank's part of the latest step's loss: summed over the ranks, it is that loss."""
         self.local_buffers: set[str] = set()
@@ -56,7 +56,9 @@ class Stepper:
         self._closed_by: list[MicroBatch | None] = [None]  # the batch of the last backward pass, if it ended a step
         self._stepped_on: MicroBatch | None = None
         self._is_mid_batch = self._is_accumulating = self._in_backward = False
-        self._steps = 0
+        self.steps = 0
+        self.has_gradients = False
+        """Whether a backward pass has come since the latest step."""
         self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         hook = partial(_before_any_step, weakref.ref(self))
         weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
@@ -71,7 +73,7 @@ class Stepper:
 
     def backward(self, loss: Tensor, count: Tensor | float | None, reduction: Reduction, **kwargs: Any) -> None:
         """Add the gradient of this rank's part of a batch's loss."""
-        batch, batches = self.tracker.of_loss(), self.state.num_steps
+        batch, batches = self.tracker.of_loss(loss), self.state.num_steps
         is_cut = batch is not None and not (batch.is_first and batch.is_last)
         if is_cut and batch is self._stepped_on:
             raise ShardwiseError(
@@ -82,7 +84,7 @@ class Stepper:
         if batch and batch.unit:
             weighing = nullcontext((batch.unit.share, batch.share))
         elif is_cut or ranks() > 1:
-            weighing = self._weights.weigh(loss, batch, count, reduction, self.tracker.input_rows)
+            weighing = self.weights.weigh(loss, batch, count, reduction, self.tracker.input_rows)
         with weighing as (factor, value_factor):
             self._note_loss(loss, value_factor, batch)
             self._in_backward = True
@@ -94,6 +96,7 @@ class Stepper:
                     self.backend.backward(loss * (factor * ranks() / batches), synchronise, **kwargs)
             finally:
                 self._in_backward = False
+        self.has_gradients = True
         self._is_mid_batch, self._is_accumulating = not self.ends_batch, not self.state.sync_gradients
 
     def _note_loss(self, loss: Tensor, factor: Tensor | float, batch: MicroBatch | None) -> None:
@@ -127,8 +130,8 @@ class Stepper:
     def stepped(self, optimizer: Optimizer) -> None:
         """Do what follows an optimizer's step."""
         self._stepped_on, self._is_mid_batch = self.tracker.training, False
-        self._steps += 1
-        if ranks() > 1 and self._steps.bit_count() == 1 and not self.backend.is_pipeline:
+        self.steps, self.has_gradients = self.steps + 1, False
+        if ranks() > 1 and self.steps.bit_count() == 1 and not self.backend.is_pipeline:
             self._check_ranks_agree()
         for action in self.after_step:
             action(optimizer)

@@ -1,5 +1,7 @@
 """Works out which loader's batch a forward pass, a loss or a metric belongs to."""
 
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any
@@ -9,7 +11,11 @@ import torch
 from torch import Tensor
 
 from shardwise.distributed.batching import MicroBatch
+from shardwise.distributed.collectives import from_each_rank, ranks
 from shardwise.errors import ShardwiseError
+from shardwise.utils.autograd import nodes_of
+
+_MOST_READ_AHEAD = 8
 
 
 class BatchTracker:
@@ -32,14 +38,20 @@ class BatchTracker:
         self._open: dict[int, MicroBatch] = {}  # by loader, the latest last
         self._left_early: MicroBatch | None = None
         self._unused: dict[int, MicroBatch] = {}
-        self._in_loss: list[MicroBatch] = []
+        self._calls: list[tuple[int, list[MicroBatch]]] = []  # the first autograd node of each, and its batches
+        self._guessed = False
+        self._recent: dict[int, deque[MicroBatch]] = {}  # of loaders that are read faster than they are trained on
         self._trained_on: MicroBatch | None = None
 
     def yielded(self, micro_batch: MicroBatch, data: Any) -> None:
         """Note what a loader is about to yield."""
         loader = micro_batch.key[0]
         self.gave_dummies = micro_batch.has_dummies or (self.gave_dummies and loader in self._open)
-        self._open.pop(loader, None)
+        if self._open.pop(loader, None) is None:
+            self._recent.pop(loader, None)
+        elif loader in self._recent or loader in self._unused:
+            earlier = self._recent.get(loader) or [self._unused[loader]]
+            self._recent[loader] = deque([*earlier, micro_batch], _MOST_READ_AHEAD)
         self._open[loader] = self._unused[loader] = self.in_forward = micro_batch
         self._left_early, self.latest_data = None, data
         for tensor in tensors_in(data):
@@ -52,7 +64,7 @@ class BatchTracker:
         self._left_early = None if finished else last
         if finished:
             self._unused.pop(loader, None)
-            self._in_loss = [batch for batch in self._in_loss if batch.key[0] != loader]
+            self._calls = [call for call in self._calls if all(batch.key[0] != loader for batch in call[1])]
         self.in_forward = self.current
         self.on_leave()
 
@@ -76,31 +88,62 @@ class BatchTracker:
         known = [batch for tensor in tensors if (batch := self._by_storage.get(tensor.untyped_storage()))]
         if torch.is_grad_enabled():
             batches = known or self._candidates()
-            self._in_loss = [*{id(batch): batch for batch in (*self._in_loss, *batches)}.values()]
+            self._guessed = not known and (self._guessed or not self._calls)
+            if not self._calls or self._calls[-1][1] != batches:
+                self._calls.append((torch.autograd._get_sequence_nr(), batches))
         else:
             batches = known or list(filter(None, [self.current]))
             if batches and len(self._unused) > 1:  # it was read for evaluation
                 self._unused.pop(batches[-1].key[0], None)
         self.in_forward = batches[-1] if batches else None
 
-    def of_loss(self) -> MicroBatch | None:
+    def of_loss(self, loss: Tensor) -> MicroBatch | None:
         """Return the batch that a loss was computed from, or None if it came from no prepared loader."""
-        # Of one loader, earlier batches were only looked at, unless the script has kept their graphs.
-        batches = [*{batch.key[0]: batch for batch in self._in_loss or self._candidates()}.values()]
-        if len({(batch.share, batch.is_last) for batch in batches}) > 1:
-            sizes = " and ".join(f"{batch.samples} of {batch.batch_samples}" for batch in batches)
+        batches = [batch for _, given in self._calls for batch in given]
+        if _differ(batches):  # some may only have been looked at
+            batches = self._in_graph(loss)
+        if _differ(batches := batches or self._candidates()):
+            sizes = " and ".join(dict.fromkeys(f"{batch.samples} of {batch.batch_samples}" for batch in batches))
             raise ShardwiseError(
-                f"accelerator.backward got a loss from batches of several loaders, of which this rank has {sizes} "
-                "samples, so no one weight fits it. Call backward for each loader's loss by itself, or use batch sizes "
-                "that the ranks divide, with drop_last=True."
+                f"accelerator.backward got a loss from several batches, of which this rank has {sizes} samples, so no "
+                "one weight fits it. Call backward for each batch's loss by itself, or use batch sizes that the ranks "
+                "divide, with drop_last=True."
             )
-        self._trained_on, self._in_loss, self._unused = batches[0] if batches else None, [], {}
-        return self._trained_on
+        batch = next((batch for batch in reversed(batches) if batch.key[0] == batches[0].key[0]), None)
+        source = batch or self._trained_on
+        if source and (recent := self._recent.get(source.key[0])):
+            batch = self._among(recent, batch)
+        self._trained_on, self._calls, self._unused, self._guessed = batch, [], {}, False
+        return batch
+
+    def _in_graph(self, loss: Tensor) -> list[MicroBatch]:
+        starts = [start for start, _ in self._calls]
+        numbers = (node._sequence_nr() for node in nodes_of(loss) if node.next_functions)
+        used = {bisect_right(starts, number) - 1 for number in numbers} - {-1}
+        return [batch for call in sorted(used) for batch in self._calls[call][1]]
+
+    def _among(self, recent: deque[MicroBatch], guess: MicroBatch | None) -> MicroBatch | None:
+        """Tell by their sizes which batch the model was given, as a script may read ahead and convert what it reads."""
+        is_cut = any(not (batch.is_first and batch.is_last) for batch in recent)
+        if not is_cut and (not self._guessed or ranks() == 1 or len({batch.batch_samples for batch in recent}) == 1):
+            return guess
+        fits = from_each_rank([len(batch.indices) == self.input_rows for batch in recent])
+        fitting = [batch for batch, *fit in zip(recent, *fits, strict=True) if all(fit)]
+        if is_cut or len({batch.batch_samples for batch in fitting}) > 1:
+            raise ShardwiseError(
+                "The script reads ahead in a prepared loader, or skips batches, so it is unclear which batch a loss "
+                "belongs to. Leave the micro-batch size out, and use drop_last=True."
+            )
+        return fitting[-1] if fitting else guess
 
     def _candidates(self) -> list[MicroBatch]:
         if self._unused:
             return list(self._unused.values())
         return list(filter(None, [self.training or self._left_early]))
+
+
+def _differ(batches: list[MicroBatch]) -> bool:
+    return len({(batch.share, batch.is_last) for batch in batches}) > 1
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

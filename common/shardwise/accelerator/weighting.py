@@ -6,65 +6,35 @@ else, such as the tokens that `cross_entropy` does not ignore, and each of those
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from math import isclose
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise.accelerator.terms import Quotient, Terms
 from shardwise.distributed import traffic
 from shardwise.distributed.batching import MicroBatch
+from shardwise.distributed.collectives import from_each_rank, ranks
 from shardwise.errors import ShardwiseError
 
 Reduction = Literal["mean", "sum"] | None
 
-_MEAN, _SUM = 1, 2  # torch's codes for a loss function's reduction
 _MOST_TERMS = 15
-_ADDING = ("AddBackward0", "ToCopyBackward0")
-_SCALING = ("SubBackward0", "NegBackward0", "MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1")
-_REDUCING = ("SumBackward0", "MeanBackward0")
-
-
-@dataclass
-class _Terms:
-    """The summands of a loss."""
-
-    counted: list[tuple[Any, Tensor]] = field(default_factory=list)
-    """Autograd nodes, each with the count that it divides by."""
-    sums: int = 0
-    """Loss functions with reduction="sum", undivided."""
-    others: int = 0
-
-    def collect(self, node: Any, is_scaled: bool = False) -> None:
-        name, children = node.name(), [child for child, _ in node.next_functions if child is not None]
-        reduction = getattr(node, "_saved_reduction", None)
-        if name.startswith("NllLoss") and reduction == _MEAN:
-            self.counted.append((node, node._saved_total_weight))
-        elif name == "DivBackward0" and node.next_functions[1][0] is None and _is_sum(children[0]):
-            self.counted.append((node, torch.as_tensor(node._saved_other)))
-        elif name in _ADDING or name in _SCALING:
-            for child in children:
-                self.collect(child, is_scaled or name in _SCALING)
-        elif name in _REDUCING and children[0].name() == "StackBackward0" and len(node._saved_self_sym_sizes) == 1:
-            for child, _ in children[0].next_functions:
-                self.collect(child, True) if child is not None else None
-        elif reduction == _SUM and not is_scaled:
-            self.sums += 1
-        else:
-            self.others += 1
-
-
-def _is_sum(node: Any) -> bool:
-    if node.name() == "SumBackward0":
-        return node.next_functions[0][0].name() != "StackBackward0"
-    return getattr(node, "_saved_reduction", None) == _SUM
+_UNCLEAR = (
+    "The loss has a sum in it, so it is unclear how the ranks' losses make up the batch's. Say which it is: "
+    'accelerator.backward(loss, reduction="sum") if it grows with the batch, or else reduction="mean".'
+)
 
 
 class LossWeights:
     """All ranks call `weigh` for each backward pass."""
 
     def __init__(self) -> None:
+        self.is_gathered = False
+        """Whether the coming loss has the whole batch's rows, through `gather_with_grad`."""
         self._first_round: list[float] = []
+        self._constants: dict[tuple[str, ...], list[bool]] = {}
 
     @contextmanager
     def weigh(
@@ -74,27 +44,50 @@ class LossWeights:
 
         Without a batch, the loss is taken as a mean over the `rows` that the model was given.
         """
-        is_real, terms = batch is None or batch.samples > 0, _Terms()
+        is_real, terms = batch is None or batch.samples > 0, Terms()
         if loss.grad_fn and count is None and reduction != "sum" and not (batch and batch.counts_targets):
             terms.collect(loss.grad_fn)
-        if reduction == "sum" or (reduction is None and batch and _is_sum_over_samples(loss, terms, batch)):
+        guesses, self.is_gathered = reduction is None and not self.is_gathered, False
+        if reduction == "sum" or (guesses and batch and _is_sum_over_samples(terms, batch)):
             yield float(is_real), float(is_real)
         elif count is not None or batch is None:
             (share,) = self._shares([torch.as_tensor(rows if count is None else count)], batch, loss.device)
             yield share, share
-        elif not terms.counted or len(terms.counted) > _MOST_TERMS:
+        elif not 0 < len(terms.counted) + len(terms.quotients) <= _MOST_TERMS:
             yield batch.share, batch.share
         else:
-            shares = self._shares([count for _, count in terms.counted], batch, loss.device)
-            handles = [
-                _scale_gradient(node, share / (batch.share or 1))
-                for (node, _), share in zip(terms.counted, shares, strict=True)
-            ]
+            factors = self._factors(terms, batch, loss.device, guesses)
+            handles = [_scale_gradient(node, factor / (batch.share or 1)) for node, factor in factors]
             try:
-                yield batch.share, batch.share if terms.others else shares[0]
+                yield batch.share, batch.share if terms.others else factors[0][1]
             finally:
                 for handle in handles:
                     handle.remove()
+
+    def _factors(
+        self, terms: Terms, batch: MicroBatch, device: torch.device, guesses: bool
+    ) -> list[tuple[Any, Tensor]]:
+        """Return the weight of each term that is no mean over the samples."""
+        constants = self._find_constants(terms.quotients, batch) if guesses else [False] * len(terms.quotients)
+        quotients = list(zip(terms.quotients, constants, strict=True))
+        counted = terms.counted + [(term.node, term.divisor) for term, is_constant in quotients if not is_constant]
+        shares = self._shares([count for _, count in counted], batch, device)
+        whole = torch.full((), float(batch.samples > 0), device=device)
+        factors = [(node, share) for (node, _), share in zip(counted, shares, strict=True)]
+        return factors + [(term.node, whole) for term, is_constant in quotients if is_constant]
+
+    def _find_constants(self, quotients: list[Quotient], batch: MicroBatch) -> list[bool]:
+        """Tell which divisors are constants. A loss is judged once, so that later counts may agree by chance."""
+        key = tuple(node.name() for term in quotients for node in (term.node, *term.sums))
+        if key and key not in self._constants:
+            own = [_Evidence.of(term, batch) for term in quotients] if batch.samples else None
+            found = [part for part in from_each_rank(own) if part]
+            if len(found) == 1 and batch.is_first and batch.is_last:  # one rank has all, so it makes no difference
+                return [False] * len(quotients)
+            self._constants[key] = [
+                _is_constant(term, parts, batch) for term, *parts in zip(quotients, *found, strict=True)
+            ]
+        return self._constants.get(key, [])
 
     def _shares(self, counts: list[Tensor], batch: MicroBatch | None, device: torch.device) -> Tensor:
         """Return this rank's part of each count."""
@@ -124,20 +117,49 @@ class LossWeights:
                 )
 
 
-def _is_sum_over_samples(loss: Tensor, terms: _Terms, batch: MicroBatch) -> bool:
-    node: Any = loss.grad_fn
-    sums_rows = (
-        terms.others == 1 and node.name() == "SumBackward0" and len(batch.indices) in node._saved_self_sym_sizes[:1]
-    )
-    if sums_rows or (terms.sums and (terms.others or terms.counted)):
+class _Evidence(NamedTuple):
+    divisor: float
+    is_own_count: bool
+    targets: float
+
+    @classmethod
+    def of(cls, term: Quotient, batch: MicroBatch) -> "_Evidence":
+        divisor = float(term.divisor)
+        is_own = any(isclose(divisor, count, rel_tol=1e-5) for count in (batch.samples, *term.own_counts()))
+        return cls(divisor, is_own, term.targets())
+
+
+def _is_constant(term: Quotient, parts: list[_Evidence], batch: MicroBatch) -> bool:
+    if len({part.divisor for part in parts}) > 1:
+        return False
+    divisor, targets = parts[0].divisor, sum(part.targets for part in parts)
+    is_global = isclose(divisor, batch.batch_samples, rel_tol=1e-5) or (len(parts) > 1 and 0 < targets <= divisor)
+    if is_global == (term.is_masked() or all(part.is_own_count for part in parts)):
+        raise ShardwiseError(_UNCLEAR)
+    if is_global and ranks() > 1 and term.scale % ranks() == 0:
         raise ShardwiseError(
-            "The loss has a sum in it, so it is unclear how the ranks' losses make up the batch's. Say which it is: "
-            'accelerator.backward(loss, reduction="sum") if it grows with the batch, or else reduction="mean".'
+            "The loss is a sum over the whole batch's count, multiplied by the number of processes. The ranks' parts "
+            'are added up here, so leave that factor out, and call accelerator.backward(loss, reduction="sum").'
         )
-    return terms.sums > 0
+    return is_global
+
+
+def _is_sum_over_samples(terms: Terms, batch: MicroBatch) -> bool:
+    if terms.couples_samples:
+        raise ShardwiseError(
+            "The loss is a function of means or sums over the batch, as a root mean square or a Dice loss is, so the "
+            "ranks' losses do not make up the batch's. Compute it from accelerator.gather_with_grad's rows, or accept "
+            'the mean of the ranks\' losses with accelerator.backward(loss, reduction="mean").'
+        )
+    if terms.summed_losses and not terms.has_means:
+        return True
+    if terms.summed_losses or any(len(batch.indices) in node._saved_self_sym_sizes[:1] for node in terms.sums):
+        raise ShardwiseError(_UNCLEAR)
+    return False
 
 
 def _scale_gradient(node: Any, factor: Tensor) -> Any:
-    if node.name() == "DivBackward0":  # after it, since it gives NaN for a count of zero
-        return node.register_hook(lambda grads, _: (torch.where(factor > 0, grads[0] * factor, 0).to(grads[0]), None))
-    return node.register_prehook(lambda grads: ((grads[0] * factor).to(grads[0]),))
+    def scaled(grads: Any, *_: Any) -> Any:  # a count of zero gives NaN
+        return tuple(grad if grad is None else torch.where(factor > 0, grad * factor, 0).to(grad) for grad in grads)
+
+    return node.register_hook(scaled) if node.name().startswith("Div") else node.register_prehook(scaled)

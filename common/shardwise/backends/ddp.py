@@ -37,9 +37,9 @@ class DDP(Backend):
 
     def _copy_from_rank_0(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            on_device = tensor.detach().to(self.accelerator.device).contiguous()
+            on_device = tensor.data.to(self.accelerator.device).contiguous()
             dist.broadcast(on_device, src=0)
-            tensor.detach().copy_(on_device)
+            tensor.data.copy_(on_device)  # a graph may hold it already
 
     def _replicate(self, parameters: Iterable[Tensor], module: nn.Module | None = None) -> None:
         self._replicated |= {self.names[parameter]: parameter for parameter in parameters}

@@ -156,8 +156,9 @@ class FSDP(Sharded):
             self._give_own_tensors(optimizer)
         for group in optimizer.param_groups:
             kinds = {isinstance(parameter, DTensor) for parameter in group["params"]}
-            if "fused" in group and (kinds != {True} or isinstance(optimizer, torch.optim.SGD)):
-                group["fused"] = False  # DTensor has no rule for SGD's kernel, nor for a list of mixed kinds
+            if "fused" in group and (False in kinds or isinstance(optimizer, torch.optim.SGD)):
+                # DTensor has no rule for SGD's kernel, nor for a list of mixed kinds.
+                group["fused"] = optimizer._step_supports_amp_scaling = False
             if "foreach" in group and len(kinds) > 1:
                 group["foreach"] = False
 

@@ -20,6 +20,7 @@ from shardwise.distributed import rendezvous, traffic
 from shardwise.distributed.averaging import refuse_plain_backward
 from shardwise.distributed.proxies import ParameterProxy
 from shardwise.errors import ShardwiseError
+from shardwise.utils.autograd import leaves_of as leaves_of
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
 
@@ -97,6 +98,9 @@ class Sharded(DDP):
             if torch.compiler.is_compiling() or self._in_backward:
                 return plain(*args, **kwargs)
             self._calls = hash((self._calls, place))
+            if torch.is_inference_mode_enabled():  # the gathered weights' buffers are kept, and later written to
+                with torch.inference_mode(False), torch.no_grad():
+                    return intercepted(*args, **kwargs)
             if not self.is_updating:
                 with self.updating():
                     return (call or plain)(*args, **kwargs)
@@ -243,22 +247,6 @@ def _put(module: nn.Module, key: str, parameter: Any) -> None:
 def part_of(whole: Tensor, shard: Shard, like: Tensor) -> Tensor:
     """Return a shard's elements of a whole tensor, shaped as `like`."""
     return whole.detach().reshape(-1)[shard.start : shard.start + like.numel()].view(like.shape)
-
-
-def leaves_of(loss: Tensor) -> set[Tensor] | None:
-    """Return the tensors that a backward pass gives gradients to; None if reentrant checkpointing hides some."""
-    leaves, seen, nodes = set(), set(), [loss.grad_fn] if loss.grad_fn else []
-    while nodes:
-        node = nodes.pop()
-        if not (children := node.next_functions):
-            leaves.add(getattr(node, "variable", loss))
-        elif type(node).__name__ == "CheckpointFunctionBackward":
-            return None
-        for child, _ in children:
-            if child is not None and child not in seen:
-                seen.add(child)
-                nodes.append(child)
-    return leaves
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:

@@ -1,6 +1,7 @@
 """Collectives of small Python objects. With one process they are plain calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from shardwise.errors import ShardwiseError
 
 before_collective: Callable[[], None] = lambda: None  # noqa: E731
 """Replaced by `shardwise.distributed.rendezvous`, once a model is sharded."""
+_is_alone = False
 
 
 def rank() -> int:
@@ -16,7 +18,18 @@ def rank() -> int:
 
 
 def ranks() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Let rank 0 act as if it were the only one: inside, these collectives are plain calls."""
+    global _is_alone
+    _is_alone = True
+    try:
+        yield
+    finally:
+        _is_alone = False
 
 
 def barrier() -> None:
