@@ -6,7 +6,6 @@ import inspect
 import accelerate
 import pytest
 import torch
-from accelerate import utils
 
 import idioms
 from launching import ROOT, as_a_rank
@@ -60,25 +59,20 @@ def test_every_constructor_argument_is_used_or_refused(nodes):
 
 
 def test_an_overriding_method_takes_all_of_accelerates_parameters():
-    lacking = {}
-    for name, theirs in inspect.getmembers(accelerate.Accelerator, inspect.isfunction):
-        ours = inspect.signature(getattr(Accelerator, name)).parameters
-        named = [p.name for p in inspect.signature(theirs).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-        if not name.startswith("_") and list(ours)[: len(named)] != named:
-            lacking[name] = named
-    assert lacking == {}
+    def parameters(owner, name):
+        listed = inspect.signature(getattr(owner, name)).parameters.values()
+        return [p.name for p in listed if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"]
+
+    methods = [name for name, _ in inspect.getmembers(accelerate.Accelerator, inspect.isfunction) if name[0] != "_"]
+    for name in methods:
+        theirs = parameters(accelerate.Accelerator, name)
+        assert parameters(Accelerator, name)[: len(theirs)] == theirs, name
 
 
 @pytest.mark.parametrize("name", REFUSED_ARGUMENTS)
 def test_an_argument_is_refused_by_name(name):
     with pytest.raises(ShardwiseError, match=rf"Accelerator\({name}=...\) is refused"):
         Accelerator(**{name: object()})
-
-
-def test_a_communication_hook_is_refused():
-    handler = utils.DistributedDataParallelKwargs(comm_hook=utils.DDPCommunicationHookType.FP16)
-    with pytest.raises(ShardwiseError, match="comm_hook"):
-        Accelerator(kwargs_handlers=[handler])
 
 
 def test_fp8_is_refused():

@@ -375,3 +375,14 @@ def micro_batches(Accelerator):
             scheduler.step()
             optimizer.zero_grad()
     return outputs(model), torch.cat([accelerator.gather_for_metrics(y) for _, y in loader])
+
+
+@idiom
+def skip_a_loss_that_is_nan(Accelerator):
+    accelerator, data = Accelerator(), samples(15)
+    data.tensors[0][5] = math.nan
+    model, optimizer, loader = prepared(accelerator, loader=DataLoader(data, 5))
+    for batch in loader:
+        if (loss := cross_entropy(model, batch)).isfinite():
+            step(accelerator, optimizer, loss)
+    return outputs(model)

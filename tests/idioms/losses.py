@@ -211,3 +211,17 @@ def diffusion_noise(Accelerator):
         return F.mse_loss(model(batch[0] + noise * times[:, None] / 10), noise)
 
     return fit(Accelerator(), net(outputs=4), loss=loss)
+
+
+@idiom
+def mean_of_a_scalar_loss(Accelerator):
+    """Scripts from the days of DataParallel call `loss.mean()`."""
+    return fit_with(Accelerator(), lambda scores, y: F.cross_entropy(scores, y, CLASS_WEIGHTS).mean())
+
+
+@idiom
+def weighted_mean_with_epsilon(Accelerator):
+    def loss(scores, y):
+        return (F.cross_entropy(scores, y, reduction="none") * CLASS_WEIGHTS[y]).sum() / (CLASS_WEIGHTS[y].sum() + 1e-8)
+
+    return fit_with(Accelerator(), loss)

@@ -223,3 +223,17 @@ def trackers(Accelerator):
     name = accelerator.get_tracker("lines").name if accelerator.is_main_process else "lines"
     accelerator.end_training()
     return name, list(map(json.loads, Path("log").read_text().splitlines()))
+
+
+@idiom
+def gather_counts_by_class(Accelerator):
+    accelerator = Accelerator()
+    return evaluated(
+        accelerator, lambda scores, y: accelerator.gather_for_metrics(y.bincount(minlength=3)[None]).sum(0)
+    )
+
+
+@idiom
+def gather_a_loss_with_class_weights(Accelerator):
+    accelerator, weights = Accelerator(), torch.tensor([0.2, 1.0, 3.0])
+    return evaluated(accelerator, lambda scores, y: accelerator.gather(F.cross_entropy(scores, y, weights)).mean())

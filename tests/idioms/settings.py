@@ -122,3 +122,9 @@ def logger(Accelerator):
     log.warning("careful")
     accelerator.wait_for_everyone()
     return Path("log").read_text()
+
+
+@idiom
+def communication_hook(Accelerator):
+    handler = utils.DistributedDataParallelKwargs(comm_hook=utils.DDPCommunicationHookType.FP16)
+    return fit(Accelerator(kwargs_handlers=[handler]))
