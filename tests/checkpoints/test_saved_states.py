@@ -55,7 +55,7 @@ def test_a_chain_of_backends_ends_where_the_unbroken_stock_script_does(tmp_path)
     (tmp_path / "one/notes.txt").write_text("mine")
     saved_states.main(tmp_path, 0)
     for link, (backend, ranks) in enumerate([("fsdp", 2), ("zero3", 2), ("ddp", 3)], 1):
-        succeed(*launcher(backend, ranks), saved_states.__file__, tmp_path, link)
+        succeed(*launcher(backend, ranks), saved_states.__file__, tmp_path, link, ACCELERATE_USE_CPU=None)
 
     for name, links, models in ("one", range(4), [0]), ("several", [0, 1, 3], [0, 1]):
         for link, number in ((link, number) for link in links for number in models):

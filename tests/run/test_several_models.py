@@ -14,13 +14,13 @@ from shardwise.checkpoints.model_file import load_model
 from shardwise.run.stopping import Stop
 
 
-def train(group_options={}, **options):
+def train(group_options=(), **options):
     """Returns both models' weights after each epoch and, last, after load_best. The second epoch is the best."""
     config, history = RunConfig(epochs=3, **options), []
     with as_a_rank(), without_pictures(), suppress(Stop), Run(accelerator := Accelerator(seed=0), config) as run:
         data = DataLoader(TensorDataset(torch.randn(8, 3)), 4, shuffle=True)
         first, second, scale = nn.Linear(3, 2), nn.Linear(2, 2), nn.Parameter(torch.ones(()))
-        adam = torch.optim.Adam([{"params": [*first.parameters(), scale], **group_options}], 0.1)
+        adam = torch.optim.Adam([{"params": [*first.parameters(), scale], **dict(group_options)}], 0.1)
         data, first, second, *optimizers = accelerator.prepare(
             data, first, second, adam, torch.optim.Adafactor(second.parameters(), 0.1)
         )
