@@ -74,12 +74,15 @@ def compare(reference: Recording, other: Recording, control: Recording | None = 
         return next(places, None)
 
     findings, losses_part, weights_part = [], first(of_loss=True), first(of_loss=False)
+    beyond = [place for kind in (True, False) if (place := first(kind, allow_growth=False)) is not None]
     moved_apart = pairs and _different_start(*pairs[0], tolerances)
+    only_grew = bool(beyond) and losses_part is None and weights_part is None
+    close, until = (gaps[: min(beyond)], " until rounding grows") if only_grew else (gaps, "")
     if losses_part is not None:
         ours, theirs = pairs[losses_part]
         findings.append(f"Losses part at step {ours.number}: {theirs.loss:.6g}, and {ours.loss:.6g} on one process.")
     elif pairs:
-        findings.append(f"Losses agree, within {max(gap[_LOSS] for gap in gaps):.1e}.")
+        findings.append(f"Losses agree, within {max((gap[_LOSS] for gap in close), default=0):.1e}{until}.")
     if moved_apart:
         findings.append(f"Weights differ before step 1, first in {moved_apart}.")
     elif weights_part is not None:
@@ -87,8 +90,8 @@ def compare(reference: Recording, other: Recording, control: Recording | None = 
         gap = f"{gaps[weights_part][name]:.0%} of its movement" if gaps[weights_part][name] < 100 else "far"
         findings.append(f"Weights part at step {pairs[weights_part][0].number}: {name} is off by {gap}.")
     elif pairs:
-        largest = max((size for gap in gaps for name, size in gap.items() if name != _LOSS), default=0)
-        findings.append(f"Weights agree, within {largest:.1e} of their movement.")
+        largest = max((size for gap in close for name, size in gap.items() if name != _LOSS), default=0)
+        findings.append(f"Weights agree, within {largest:.1e} of their movement{until}.")
 
     parted = min((place for place in (losses_part, weights_part) if place is not None), default=None)
     causes = [] if parted is None else _different_inputs(pairs[: parted + 1])
@@ -112,9 +115,9 @@ def compare(reference: Recording, other: Recording, control: Recording | None = 
         )
     if causes and (precision := reference.steps[0].precision) != "float32":
         findings.append(f"The script computes in {precision}. To rule mixed precision out, check it in float32.")
-    if not causes and (grew := [p for kind in (True, False) if (p := first(kind, allow_growth=False)) is not None]):
+    if only_grew and not causes:
         findings.append(
-            f"From step {pairs[min(grew)][0].number} on, rounding errors have grown, which is no fault: one process "
+            f"From step {pairs[min(beyond)][0].number} on, rounding errors have grown, which is no fault: one process "
             "departs from itself about as far when its initial weights are nudged. A smaller fault would be hidden."
         )
     return Verdict(findings, causes)
@@ -161,13 +164,13 @@ def _gaps(pairs: list[tuple[Step, Step]], tolerances: _Tolerances) -> Iterator[d
             if name not in latest:
                 continue
             travelled[name], latest[name] = travelled[name] + np.abs(values - latest[name]), values
-            if not values.shape == starts[1][name].shape == np.shape(theirs.weights.get(name)):
+            if not values.shape == starts[1][name].shape == theirs.weights.get(name, np.empty(0)).shape:
                 gaps[name] = inf
                 continue
             # Adam makes whole steps of a gradient that is only noise, as that of a bias before a norm is.
             counted = np.isfinite(values) & (strongest.get(name, inf) > tolerances.gradient)
             apart = np.abs((values - starts[0][name]) - (theirs.weights[name] - starts[1][name]))[counted].sum()
-            rounding = count * _EPSILON * np.abs(values[counted]).sum()
+            rounding = 4 * count * _EPSILON * np.abs(values[counted]).sum()
             moved = float(travelled[name][counted].sum() + rounding / tolerances.weights)
             gaps[name] = float(apart) / moved if moved else inf if apart else 0.0
         yield {name: gap if gap == gap else inf for name, gap in gaps.items()}

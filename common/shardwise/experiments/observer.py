@@ -48,7 +48,8 @@ class Observer:
         self._initial: Values = {}
         self._options: dict[str, set[float]] = {}
         self._autocast: torch.dtype | None = None
-        self._stepping: Optimizer | None = None
+        self._is_stepping = False
+        self._unprepared: Optimizer | None = None  # the one that is stepping
         self._latest: Accelerator | None = None
         register_optimizer_step_pre_hook(self._before_unprepared)
         register_optimizer_step_post_hook(self._after_unprepared)
@@ -113,19 +114,20 @@ class Observer:
     # Steps
 
     def _before_unprepared(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._latest and self._stepping is None:
+        if self._latest and not self._is_stepping:
             backend = self._latest.backend
             if not backend.is_updating and any(parameter in backend.names for parameter in parameters_of(optimizer)):
                 self._before_step(self._latest, optimizer)
+                self._unprepared = optimizer
 
     def _after_unprepared(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._latest and self._stepping is optimizer and optimizer not in self._latest.backend.group_names:
+        if self._latest and self._unprepared is optimizer:
             self._after_step(self._latest, optimizer)
 
     def _before_step(self, accelerator: Accelerator, optimizer: Optimizer) -> None:
         if self._counts[optimizer] == self._steps:  # another optimizer steps less often
             self._finish()
-        self._stepping, self._options = optimizer, _numeric_options(optimizer)
+        self._is_stepping, self._options = True, _numeric_options(optimizer)
         self._initial = {} if self._counts[optimizer] else _sample_weights(accelerator.backend)
 
     def _after_step(self, accelerator: Accelerator, optimizer: Optimizer) -> None:
@@ -145,7 +147,7 @@ class Observer:
         )
         self._note("step", step)
         self._batches.clear()
-        self._clues, self._stepping = Clues(), None
+        self._clues, self._is_stepping, self._unprepared = Clues(), False, None
         if all(self._counts[known] == self._steps for known in {*backend.optimizers, *self._counts}):
             self._finish()
 

@@ -56,7 +56,8 @@ class Runner:
         self._runs = count()
 
     def run(self) -> None:
-        script = self.request.script
+        """Run the script until it ends or the observer ends it."""
+        script, path = self.request.script, str(Path(self.request.script).absolute())  # as Python sets __file__
         sys.argv, sys.path[0] = [script, *self.request.flags], str(Path(script).resolve().parent)
         sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
         threading.Thread(target=self._follow_parent, daemon=True).start()
@@ -71,9 +72,9 @@ class Runner:
         }
         sys.meta_path.insert(0, AfterImport(actions))
         try:
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(path, run_name="__main__")
         except Exception as error:
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script]
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
             kind = "" if isinstance(error, ShardwiseError) else f"{type(error).__name__}: "
             self.fail(f"{kind}{error}" + (f" ({script}, line {lines[-1]})" if lines else ""))
 
