@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 from shardwise.accelerator import saving
 from shardwise.accelerator.arguments import refuse_unsupported, stated_settings, take_accumulation
 from shardwise.accelerator.blocks import compile_blocks, compile_options, find_blocks, recompute_blocks
-from shardwise.accelerator.copying import left_out_of_copies
+from shardwise.accelerator.copying import left_out_of_copies, offer_as_module
 from shardwise.accelerator.gathering import count_targets, gather_batch, gather_with_grad
-from shardwise.accelerator.loading.loaders import prepare_loader
+from shardwise.accelerator.loading.loaders import make_seedable, prepare_loader
 from shardwise.accelerator.loading.passes import PreparedLoader
 from shardwise.accelerator.loading.sorting import Sorting
 from shardwise.accelerator.randomness import RandomStreams
@@ -39,7 +39,12 @@ from shardwise.backends.base import parameters_of
 from shardwise.config import BACKEND_OPTIONS, BackendOptions
 from shardwise.distributed import collectives, traffic
 from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement
-from shardwise.distributed.batchnorm import evaluate_as_rank_0, patch_local_batchnorm, synchronise_batchnorm
+from shardwise.distributed.batchnorm import (
+    evaluate_as_rank_0,
+    patch_local_batchnorm,
+    refuse_unprepared_batchnorm,
+    synchronise_batchnorm,
+)
 from shardwise.distributed.compression import make_reducer
 from shardwise.distributed.process_group import can_share_memory
 from shardwise.errors import ShardwiseError
@@ -120,6 +125,8 @@ class Accelerator(accelerate.Accelerator):
         self.streams = RandomStreams(self.tracker, collectives.from_each_rank(torch.initial_seed())[0], self.device)
         self.stepper = Stepper(backend, self.tracker, self.gradient_state, self.clock, self.sorting, options.clip_norm)
         self._waiting_optimizers: list[Optimizer] = []
+        if self.num_processes > 1:
+            refuse_unprepared_batchnorm(_has_part_of_a_batch)
 
     # What has been prepared
 
@@ -219,6 +226,8 @@ class Accelerator(accelerate.Accelerator):
                 self.stepper.local_buffers |= backend.buffer_shapes.keys() - known_buffers
             if self.sorting:
                 self.sorting.attach(model)
+            if is_shared:
+                offer_as_module(model)
         self._models.append(model)
         self._add_optimizers(only_known=True)
         return model
@@ -267,6 +276,8 @@ class Accelerator(accelerate.Accelerator):
             return data_loader
         if slice_fn_for_dispatch:
             raise ShardwiseError("Leave slice_fn_for_dispatch out: no batch is dispatched from one rank.")
+        if self.use_seedable_sampler:
+            make_seedable(data_loader, self.dataloader_config.data_seed)
         is_first, to_device = not self.loaders, self.device_placement if device_placement is None else device_placement
         loader = prepare_loader(
             data_loader,
@@ -527,6 +538,11 @@ class Accelerator(accelerate.Accelerator):
     def end_training(self) -> None:
         collectives.before_collective()
         super().end_training()
+
+
+def _has_part_of_a_batch() -> bool:
+    accelerator = Accelerator._latest()
+    return bool(accelerator and accelerator.syncs_batchnorm and accelerator.micro_batch)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 _HOOKS = tuple(name for name in vars(nn.Module()) if "hook" in name and isinstance(vars(nn.Module())[name], dict))
@@ -36,6 +37,20 @@ def left_out_of_copies(*models: nn.Module) -> Iterator[None]:
             plain.attributes = {name: value for name, value in changed.items() if name not in kept} | plain.attributes
             plain.hooks |= added
             now["__deepcopy__"], now["__reduce_ex__"] = plain, plain.reduce
+
+
+def offer_as_module(model: nn.Module) -> None:
+    """Make `model.module` the model, as it is of the wrappers that scripts expect on several ranks.
+
+    It is a twin with the same attributes, bar this one: scripts unwrap for as long as there is a `module`.
+    """
+    if not hasattr(model, "module") and not isinstance(model, torch.jit.ScriptModule):
+        kind = type(model)
+        twin: nn.Module = object.__new__(
+            type(kind.__name__, (kind,), {"module": property(), "__module__": kind.__module__})
+        )
+        object.__setattr__(twin, "__dict__", vars(model))
+        vars(model)["module"] = twin
 
 
 class _PlainCopy:

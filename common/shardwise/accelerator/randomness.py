@@ -63,7 +63,9 @@ class RandomStreams:
         """Make a model draw from the stream of the batch that it is given. The tracker's hook must come first."""
         self.follow_script_seed()
         self.models.add(model)
-        self.weight_shapes |= {parameter.shape for parameter in model.parameters()}
+        self.weight_shapes |= {
+            parameter.shape for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)
+        }
         self.is_time_major |= any(getattr(module, "batch_first", None) is False for module in model.modules())
         if isinstance(model, LayerStack):  # a pipeline's stages each count from zero, and must not draw alike
             self.layer_names += [name for name, _ in model.named_children()]

@@ -20,7 +20,7 @@ from shardwise.accelerator.loading.sorting import Sorting
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.accelerator.weighting import LossWeights, Reduction
 from shardwise.backends.base import Backend, parameters_of
-from shardwise.distributed import traffic
+from shardwise.distributed import rendezvous, traffic
 from shardwise.distributed.batching import MicroBatch
 from shardwise.distributed.collectives import from_each_rank, ranks
 from shardwise.errors import ShardwiseError
@@ -80,6 +80,8 @@ class Stepper:
                 "The script takes a backward pass after an optimizer step on the same batch, as a GAN does. Earlier "
                 "micro-batches would have seen the old weights, so leave the micro-batch size out."
             )
+        if batch and self.ends_step and ranks() > 1:
+            _require_same_batch(batch)
         weighing: AbstractContextManager[Any] = nullcontext((1.0, 1.0))
         if batch and batch.unit:
             weighing = nullcontext((batch.unit.share, batch.share))
@@ -183,6 +185,16 @@ class Stepper:
     def _refuse_own_gradient(self, optimizer: str, _: Tensor) -> None:
         if self._in_backward:
             _refuse_unprepared(optimizer, "on parameters of no prepared model")
+
+
+def _require_same_batch(batch: MicroBatch) -> None:
+    number = batch.key[2]
+    rendezvous.add_up_on_host(sums := torch.tensor([number, number**2], device="cpu"))
+    if sums.tolist() != [number * ranks(), number**2 * ranks()]:
+        raise ShardwiseError(
+            "The ranks have skipped different batches, as when each looks at its own part of a loss. Decide from a "
+            "gathered value, or with accelerator.set_trigger and check_trigger."
+        )
 
 
 @cache

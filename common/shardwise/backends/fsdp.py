@@ -17,12 +17,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from shardwise.backends.base import Shard, parameters_of
-from shardwise.backends.sharded import Sharded, is_elementwise, leaves_of, part_of
+from shardwise.backends.sharded import Sharded, is_elementwise, part_of
 from shardwise.distributed import rendezvous, traffic
 from shardwise.errors import ShardwiseError
 from shardwise.launch.settings import DTYPES
+from shardwise.utils.autograd import leaves_of
 from shardwise.utils.clock import PhaseClock
 
 
@@ -32,7 +34,7 @@ class FSDP(Sharded):
     An optimizer that needs whole matrices steps on the proxies, and so keeps its whole state on every rank.
     """
 
-    shards_parameters = True
+    shards_parameters = can_be_compiled = True
 
     def __init__(self, on_cpu: bool) -> None:
         super().__init__(on_cpu)
@@ -69,8 +71,6 @@ class FSDP(Sharded):
 
     def _place(self, module: nn.Module, blocks: list[nn.Module], to_device: bool) -> None:
         self._check_shardable(module)
-        if any(getattr(layer, "sparse", None) is True for layer in module.modules()):
-            raise ShardwiseError(f"{self.name} cannot reduce sparse gradients. Set sparse=False, or use ddp.yaml.")
         self._copy_from_rank_0(chain(module.parameters(), module.buffers()))
         for parameter in module.parameters():
             parameter.data = parameter.data.contiguous()
@@ -106,6 +106,7 @@ class FSDP(Sharded):
             )
             self._adapt(unit)
         for root in roots:
+            root.register_forward_hook(self._watch_outputs)
             root._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # while the modules hold FSDP's tensors
         for layer in module.modules():
             # These would take a proxy for a new shard, and so would FSDP's `_apply`.
@@ -133,6 +134,19 @@ class FSDP(Sharded):
                 self._unsharded[name] = tensor
                 if tensor.requires_grad:
                     tensor.register_post_accumulate_grad_hook(self._refuse_outside_backward)
+
+    @torch.compiler.disable
+    def _watch_outputs(self, root: nn.Module, _: Any, output: Any) -> None:
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, Tensor) and tensor.grad_fn:
+                tensor.register_hook(self._refuse_create_graph)
+
+    def _refuse_create_graph(self, _: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise ShardwiseError(
+                f"{self.name} frees the weights after a backward pass, so it cannot take one with create_graph=True, "
+                "as a gradient penalty does. Use ddp.yaml."
+            )
 
     def _after_inner_call(self, module: nn.Module) -> None:
         for layer, key, name in self._places_in[module]:  # its caller may read a weight of the block

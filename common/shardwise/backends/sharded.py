@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
@@ -37,6 +37,8 @@ class Sharded(DDP):
     """
 
     keeps_own_gradients = False
+    can_be_compiled = False
+    """Whether a script may wrap the model in torch.compile itself."""
 
     def forget(self) -> None:
         super().forget()
@@ -53,6 +55,10 @@ class Sharded(DDP):
         self.is_updating = self._in_backward = False
 
     def _check_shardable(self, module: nn.Module) -> None:
+        if any(getattr(layer, "sparse", None) is True for layer in module.modules()):
+            raise ShardwiseError(f"{self.name} cannot reduce sparse gradients. Set sparse=False, or use ddp.yaml.")
+        if not self.can_be_compiled and any(hasattr(layer, "_orig_mod") for layer in module.modules()):
+            self._refuse_compiling()
         prefix = next(prefix for prefix, known in self.modules.items() if known is module)
         for name, parameter in module.named_parameters():
             if parameter.is_complex():
@@ -68,6 +74,13 @@ class Sharded(DDP):
             if type(parameter) is not nn.Parameter or parameter._backward_hooks:
                 what = "has a gradient hook" if parameter._backward_hooks else f"is a {type(parameter).__name__}"
                 raise ShardwiseError(f"Parameter {name} {what}, which {self.name} cannot shard. Use ddp.yaml.")
+
+    @torch.compiler.disable
+    def _refuse_compiling(self) -> None:
+        raise ShardwiseError(
+            f"Under {self.name}, a script cannot call torch.compile on the model. "
+            "Give the launcher --dynamo_backend inductor, which compiles each block."
+        )
 
     def _find_places(self, module: nn.Module) -> list[tuple[nn.Module, str, str]]:
         layers = module.modules()
@@ -95,22 +108,32 @@ class Sharded(DDP):
         plain, place = module._call_impl, zlib.crc32(name.encode())
 
         def intercepted(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._in_backward:
+            if torch.compiler.is_compiling() and not (self.is_updating or self.can_be_compiled):
+                self._refuse_compiling()
+            if self._in_backward or (self.is_updating and torch.compiler.is_compiling()):
                 return plain(*args, **kwargs)
-            self._calls = hash((self._calls, place))
-            if torch.is_inference_mode_enabled():  # the gathered weights' buffers are kept, and later written to
-                with torch.inference_mode(False), torch.no_grad():
-                    return intercepted(*args, **kwargs)
-            if not self.is_updating:
-                with self.updating():
-                    return (call or plain)(*args, **kwargs)
-            if self.shards_parameters and self.on_cpu:  # a GPU's queue lets the rank go on to the next meeting
-                rendezvous.meet(self._calls)
-            output = plain(*args, **kwargs)
-            self._after_inner_call(module)
-            return output
+            is_outermost, leave = not self.is_updating, self._enter_call(module, place)
+            try:
+                return (call if call and is_outermost else plain)(*args, **kwargs)
+            finally:
+                leave()
 
         module._call_impl = intercepted  # type: ignore[method-assign]
+
+    @torch.compiler.disable
+    def _enter_call(self, module: nn.Module, place: int) -> Callable[[], None]:
+        """Make ready for a module's call, and return what must follow it."""
+        self._calls = hash((self._calls, place))
+        if self.is_updating:
+            if self.shards_parameters and self.on_cpu:  # a GPU's queue lets the rank go on to the next meeting
+                rendezvous.meet(self._calls)
+            return partial(self._after_inner_call, module)
+        with ExitStack() as stack:
+            if torch.is_inference_mode_enabled():  # the gathered weights' buffers are kept, and later written to
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
+            stack.enter_context(self.updating())
+            return partial(_close, stack.pop_all())
 
     def _after_inner_call(self, module: nn.Module) -> None:
         pass
@@ -120,6 +143,12 @@ class Sharded(DDP):
         if self.is_updating or not self.trained:
             yield
             return
+        for module, key, name in self._places:
+            if module._parameters.get(key) is not self.parameters[name]:
+                raise ShardwiseError(
+                    f"The script has replaced or removed {name}, as pruning does, after {self.name} took it over. "
+                    "Do that before accelerator.prepare, or use ddp.yaml."
+                )
         was_read = bool(self._values)
         if self.shards_parameters:
             was_read = rendezvous.meet(self._calls, was_read)
@@ -230,6 +259,11 @@ class Sharded(DDP):
     def _give_own_tensors(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
             group["params"][:] = [self.trained.get(self.names[p], p) for p in group["params"]]
+
+
+@torch.compiler.disable
+def _close(stack: ExitStack) -> None:
+    stack.close()
 
 
 def _serve(request: int) -> Tensor:

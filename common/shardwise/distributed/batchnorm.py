@@ -1,7 +1,8 @@
 """BatchNorm over the samples of all ranks. torch's SyncBatchNorm refuses CPU tensors, and knows no dummy batches."""
 
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -38,6 +39,32 @@ def synchronise_batchnorm(model: nn.Module, counts: Callable[[], bool], clock: P
                 "synchronised. Use torch's BatchNorm as a layer inside it, or set sync_batchnorm to false."
             )
         layer.forward = partial(_synchronised, layer, counts, add_up)  # type: ignore[method-assign]
+
+
+def refuse_unprepared_batchnorm(has_part_of_a_batch: Callable[[], bool]) -> None:
+    """Refuse a BatchNorm of no prepared model that is in training mode, whenever the condition holds."""
+
+    def guard(kind: Any) -> None:
+        plain = inspect.unwrap(kind._check_input_dim)
+
+        @wraps(plain)  # TorchScript then compiles the plain one
+        def checked(self: nn.Module, input: Tensor) -> None:
+            if (
+                not torch.compiler.is_compiling()
+                and self.training
+                and "forward" not in vars(self)
+                and has_part_of_a_batch()
+            ):
+                raise ShardwiseError(
+                    "A BatchNorm of a model that was not prepared is in training mode, so it would normalise over one "
+                    "rank's samples. Pass that model to accelerator.prepare, or call its eval()."
+                )
+            plain(self, input)
+
+        kind._check_input_dim = checked
+
+    for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+        guard(kind)
 
 
 def evaluate_as_rank_0(model: nn.Module) -> None:

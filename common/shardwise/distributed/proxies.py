@@ -48,8 +48,11 @@ class ParameterProxy(nn.Parameter):
         if function in _NEEDS_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
-        args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        if function is torch.autograd.grad:
+            raise ShardwiseError("torch.autograd.grad cannot differentiate by sharded parameters. Use ddp.yaml.")
+        wholes, kwargs = tree_map_only(cls, cls._whole, (args, kwargs or {}))
+        result = function(*wholes, **kwargs)
+        return args[0] if args and result is wholes[0] else result  # or `p -= step` would rebind p
 
     def _whole(self) -> Tensor:
         return self._owner.whole(self._name)

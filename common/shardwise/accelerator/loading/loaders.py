@@ -7,6 +7,7 @@ from itertools import chain, count, islice, tee
 from typing import Any, cast
 
 import torch
+from accelerate.data_loader import SeedableRandomSampler
 from accelerate.state import GradientState
 from torch.utils.data import (
     BatchSampler,
@@ -81,6 +82,15 @@ def prepare_loader(
         "whole_batches": whole_batches,
     }
     return StreamLoader(loader, plan, **arguments) if is_stream else MapLoader(loader, plan, sorting, **arguments)
+
+
+def make_seedable(loader: DataLoader, seed: int | None) -> None:
+    """Shuffle as Accelerate does under `use_seedable_sampler`."""
+    batches: Any = loader.batch_sampler
+    if type(plain := getattr(batches, "sampler", None)) is RandomSampler:
+        options = plain.data_source, plain.replacement, plain._num_samples, plain.generator or torch.Generator()
+        batches.sampler = SeedableRandomSampler(*options, data_seed=seed)
+        batches.sampler.initial_seed = from_each_rank(batches.sampler.initial_seed)[0]
 
 
 class MapLoader(PreparedLoader):
