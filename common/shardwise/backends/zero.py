@@ -14,12 +14,13 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from shardwise.backends.base import Backend, Shard, parameters_of
-from shardwise.backends.sharded import _serve, is_elementwise, leaves_of, part_of
+from shardwise.backends.sharded import _serve, is_elementwise, part_of
 from shardwise.backends.zero_engine import ZeroEngine
 from shardwise.backends.zero_gradients import ZeroGradients
 from shardwise.distributed import collectives, rendezvous, traffic
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.norms import squared_norm
+from shardwise.utils.autograd import leaves_of
 
 
 def import_deepspeed(on_cpu: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import accelerate
 import torch
 from accelerate import DeepSpeedPlugin, PartialState
+from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -56,6 +57,11 @@ class ZeroEngine(Sharded):
         if self.on_cpu:
             PartialState(backend="gloo")  # left to itself, Accelerate finds no backend and runs each rank alone
         self._plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+        # Told of stage 3, Transformers' from_pretrained partitions a model itself, whatever that flag says.
+        self._plugin.set_deepspeed_weakref = lambda: None
+        if AcceleratorState._shared_state.get("deepspeed_plugins"):  # a second Accelerator may not be given one
+            AcceleratorState().deepspeed_plugins = self._plugin
+            return {}
         return {"deepspeed_plugin": self._plugin}
 
     def settings(self) -> dict[str, Any]:
@@ -72,10 +78,15 @@ class ZeroEngine(Sharded):
         trained = copy.copy(optimizer)  # shares the state and the groups themselves
         trained.param_groups = [g for g in optimizer.param_groups if any(p.requires_grad for p in g["params"])]
         known = [*accelerator._models], [*accelerator._optimizers]
-        accelerator.gradient_accumulation_steps = accumulation
+        accelerator.gradient_accumulation_steps, accelerator.state.deepspeed_plugins = accumulation, self._plugin
         self.engine = accelerate.Accelerator._prepare_deepspeed(accelerator, module, trained)[0]
         accelerator.gradient_accumulation_steps = batches
         accelerator._models, accelerator._optimizers = known
+        if (given := accelerator.scaler_handler) and (scaler := self.engine.optimizer.loss_scaler).dynamic:
+            if not given.enabled or given.growth_factor * given.backoff_factor != 1:
+                self._refuse("give GradScalerKwargs enabled=False, or a backoff_factor other than 1 / growth_factor")
+            scaler.cur_scale, scaler.scale_factor = given.init_scale, given.growth_factor
+            scaler.scale_window = given.growth_interval
 
     def local_parameters(self) -> int:
         if not self.shards_parameters:

@@ -22,6 +22,7 @@ class ZeroGradients:
 
     def __init__(self, engine: Any, trained: dict[str, Any], pieces: dict[str, Shard], device: torch.device) -> None:
         self._engine, self._zero, self._device = engine, engine.optimizer, device
+        engine.enable_backward_allreduce = False  # or it reduces after torch.autograd.grad too
         self._trained, self._pieces = trained, pieces
         self._stage, self._offloads = engine.zero_optimization_stage(), engine.zero_use_cpu_optimizer()
         self.names: set[str] = set()
@@ -44,6 +45,7 @@ class ZeroGradients:
         engine.set_gradient_accumulation_boundary(synchronise)
         engine.enable_backward_allreduce, self._zero._coalesce_grad_reduction = in_lockstep, not in_lockstep
         engine.backward(loss, scale_wrt_gas=False, **kwargs)
+        engine.enable_backward_allreduce = False
         self.names |= used
         if not in_lockstep:
             self._reduce_one_by_one(used)
