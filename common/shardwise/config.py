@@ -23,7 +23,7 @@ class BackendOptions:
     """How a model is trained across ranks. Each field is an argument of `Accelerator` and an option of every recipe."""
 
     micro_batch_size: int | None = None
-    """The most samples that a rank works on at once. Of the result, it changes only BatchNorm and dropout."""
+    """The most samples that a rank works on at once. Of the result, it changes only BatchNorm."""
     clip_norm: float | None = None
     """Clip the gradient's global norm to this; by default nothing is clipped."""
     sorter: Literal["D-RR", "CD-GraB"] | None = None
@@ -36,6 +36,12 @@ class BackendOptions:
     """Recompute each block's activations in the backward pass, to save memory."""
     mixed_precision: Literal["bf16", "fp16"] | None = None
     """Compute in this precision. Unset: what the launcher's config says, or else float32."""
+    tf32: bool | None = None
+    """Let a GPU compute float32 products and convolutions in TF32, which is faster and less exact. Unset: no."""
+    compile: bool | None = None
+    """Compile each block with torch.compile. Unset: as the launcher's dynamo_backend says."""
+    cuda_graphs: bool | None = None
+    """Capture `train_step` in a CUDA graph, where the backend allows it."""
     compression: Literal["none", "fp16", "bf16", "powersgd", "powersgd_fp16", "batched_powersgd_fp16"] = "none"
     """How DDP compresses the gradients that it sends. All but none change the result a little."""
     powersgd_rank: int = 2
