@@ -89,12 +89,9 @@ def main(config: Config) -> None:
         run.start(data=text.description, identity=identity, export={"vocabulary": text.vocabulary})
         for _ in run.epochs():
             for batch in run.batches(train):
-                with accelerator.accumulate(model):
-                    accelerator.backward(loss_of(batch, carried))
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    if config.schedule == "step":
-                        scheduler.step()
+                accelerator.train_step(batch, lambda _, batch: loss_of(batch, carried))
+                if config.schedule == "step":
+                    scheduler.step()
             carried.reset()
             metrics = evaluate(validation)
             run.validate(metrics, score="loss")

@@ -1,5 +1,6 @@
 """Train a small convolutional network on MNIST, or on your own images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardwise import RunConfig, run_recipe
@@ -55,6 +56,10 @@ def main(config: Config) -> None:
             model, optimizer, scheduler, train, validation, test
         )
 
+        def loss_of(model: Callable[[Tensor], Tensor], batch: tuple[Tensor, Tensor]) -> Tensor:
+            inputs, labels = batch
+            return F.cross_entropy(model(inputs), labels)
+
         def classify(images: Tensor) -> Tensor:
             return model(transform(images))
 
@@ -62,12 +67,8 @@ def main(config: Config) -> None:
         run.start(data=data.description, identity={"classes": data.classes, "data": data.fingerprint}, export=export)
         for epoch in run.epochs():
             for images, labels, numbers in run.batches(train):
-                with accelerator.accumulate(model):
-                    logits = model(transform.augmented(images, numbers, epoch))
-                    accelerator.backward(F.cross_entropy(logits, labels))
-                    optimizer.step()
-                    scheduler.step()
-                    optimizer.zero_grad()
+                accelerator.train_step((transform.augmented(images, numbers, epoch), labels), loss_of)
+                scheduler.step()
             run.validate(run.evaluate(validation, Scorer(classify)), score="top1", higher_is_better=True)
 
         run.load_best()

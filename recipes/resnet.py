@@ -1,5 +1,6 @@
 """Train ResNet-50, or another torchvision classifier, on CIFAR-10 or on your own images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -80,6 +81,10 @@ def main(config: Config) -> None:
             model, optimizer, scheduler, train, validation, test
         )
 
+        def loss_of(model: Callable[[Tensor], Tensor], batch: tuple[Tensor, Tensor]) -> Tensor:
+            inputs, labels = batch
+            return F.cross_entropy(model(inputs), labels, label_smoothing=config.label_smoothing)
+
         def classify(images: Tensor) -> Tensor:
             return model(transform(images))
 
@@ -87,12 +92,8 @@ def main(config: Config) -> None:
         run.start(data=data.description, identity={"classes": data.classes, "data": data.fingerprint}, export=export)
         for epoch in run.epochs():
             for images, labels, numbers in run.batches(train):
-                with accelerator.accumulate(model):
-                    logits = model(transform.augmented(images, numbers, epoch))
-                    accelerator.backward(F.cross_entropy(logits, labels, label_smoothing=config.label_smoothing))
-                    optimizer.step()
-                    scheduler.step()
-                    optimizer.zero_grad()
+                accelerator.train_step((transform.augmented(images, numbers, epoch), labels), loss_of)
+                scheduler.step()
             metrics = run.evaluate(validation, Scorer(classify))
             run.validate(metrics, score="top1", higher_is_better=True)
             if config.target_loss and metrics["loss"] <= config.target_loss:

@@ -1,5 +1,6 @@
 """Train a Tucker-factorised Fourier neural operator on Darcy flow, and test it zero-shot on finer grids."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardwise import RunConfig, run_recipe
@@ -50,6 +51,10 @@ def main(config: Config) -> None:
         def predict(x: Tensor) -> Tensor:
             return normalizer.decode_target(model(normalizer.encode_input(x)))
 
+        def loss_of(model: Callable[[Tensor], Tensor], batch: list[Tensor]) -> Tensor:
+            x, y = batch
+            return relative_h1(model(normalizer.encode_input(x)), normalizer.encode_target(y))
+
         def errors(batch: list[Tensor]) -> dict[str, Tensor]:
             """Relative errors in physical units, named by the grid's resolution."""
             x, y = batch
@@ -63,13 +68,9 @@ def main(config: Config) -> None:
             export={**channels, "normalizer": normalizer.to_dict()},
         )
         for _ in run.epochs():
-            for x, y in run.batches(train):
-                with accelerator.accumulate(model):
-                    loss = relative_h1(model(normalizer.encode_input(x)), normalizer.encode_target(y))
-                    accelerator.backward(loss)
-                    optimizer.step()
-                    scheduler.step()
-                    optimizer.zero_grad()
+            for batch in run.batches(train):
+                accelerator.train_step(batch, loss_of)
+                scheduler.step()
             run.validate(run.evaluate(validation, errors), score=f"l2_{data.resolution}")
 
         run.load_best()

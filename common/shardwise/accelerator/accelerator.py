@@ -1,5 +1,6 @@
 """Accelerate's `Accelerator`, made to train the same thing on every backend."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,6 +22,8 @@ from shardwise.accelerator.arguments import refuse_unsupported, stated_settings,
 from shardwise.accelerator.blocks import compile_blocks, compile_options, find_blocks, recompute_blocks
 from shardwise.accelerator.copying import left_out_of_copies, offer_as_module
 from shardwise.accelerator.gathering import count_targets, gather_batch, gather_with_grad
+from shardwise.accelerator.gpu.capture import Capture
+from shardwise.accelerator.gpu.tf32 import set_tf32, tf32_is_on
 from shardwise.accelerator.loading.loaders import make_seedable, prepare_loader
 from shardwise.accelerator.loading.passes import PreparedLoader
 from shardwise.accelerator.loading.sorting import Sorting
@@ -56,6 +59,8 @@ from shardwise.utils.host import after_heavy_imports, tune_allocator
 
 if TYPE_CHECKING:
     from shardwise.backends.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
 
 
 class Accelerator(accelerate.Accelerator):
@@ -97,7 +102,8 @@ class Accelerator(accelerate.Accelerator):
             raise ShardwiseError(f"{settings.source(PRECISION)} is {precision}. It can be no, bf16 or fp16.")
 
         # Compiled here, block by block: Accelerate does it differently on each backend, and allows TF32 when it does.
-        self._compile = compile_options(self.launcher, kwargs.pop("dynamo_plugin", None), kwargs.get("dynamo_backend"))
+        dynamo = kwargs.pop("dynamo_plugin", None), kwargs.get("dynamo_backend")
+        self._compile = compile_options(self.launcher, options.compile, *dynamo)
         accumulation = take_accumulation(kwargs, options, backend.is_pipeline)
         required = backend.start(precision) | {"mixed_precision": precision, "dynamo_backend": "no"}
         super().__init__(**kwargs | required, gradient_accumulation_plugin=accumulation)
@@ -127,6 +133,35 @@ class Accelerator(accelerate.Accelerator):
         self._waiting_optimizers: list[Optimizer] = []
         if self.num_processes > 1:
             refuse_unprepared_batchnorm(_has_part_of_a_batch)
+        self._capture: Capture | None = None
+        if self.device.type == "cuda":
+            set_tf32(options.tf32)
+            if options.cuda_graphs and (obstacle := self._obstacle_to_capture()):
+                logger.info("The step runs without CUDA graphs, which cannot capture %s.", obstacle)
+            elif options.cuda_graphs:
+                # Sums by atomic additions come out in any order, and low precisions then round them apart.
+                tolerance = 2e-2 if precision == "bf16" else 2e-3 if self.uses_tf32 else 1e-4
+                self._capture = Capture(self.device, tolerance, self.compiles)
+
+    def _obstacle_to_capture(self) -> str | None:
+        obstacles = {
+            f"the {self.backend.name} backend": self.backend.name != "single",
+            "fp16's loss scaling": self.scaler is not None,
+            "gradient accumulation": self.gradient_accumulation_steps > 1,
+            "CD-GraB": self.options.sorter == "CD-GraB",
+            "the graphs of this dynamo_mode": (self._compile or {}).get("mode") in ("reduce-overhead", "max-autotune"),
+        }
+        return next((name for name, is_there in obstacles.items() if is_there), None)
+
+    @property
+    def captures(self) -> bool:
+        """Whether `train_step` replays CUDA graphs. It turns false if the step proves not to be capturable."""
+        return self._capture is not None and self._capture.is_on
+
+    @property
+    def uses_tf32(self) -> bool:
+        """Whether float32 products or convolutions are computed in TF32."""
+        return self.device.type == "cuda" and tf32_is_on()
 
     # What has been prepared
 
@@ -302,6 +337,9 @@ class Accelerator(accelerate.Accelerator):
             self._first_plan: BatchPlan = BatchPlan.agreed(
                 batch_size or 0, place.replicas, deepcopy(self._settings), place.stages, batches
             )
+            if self._capture and self._first_plan.accumulation > 1:
+                logger.info("The step runs without CUDA graphs, which cannot capture micro-batches.")
+                self._capture = None
             return self._first_plan
         if self._first_plan.limit_was_given or self.backend.is_pipeline:
             return replace(self._first_plan, batch_size=batch_size or 0, limit_was_given=True)
@@ -392,6 +430,8 @@ class Accelerator(accelerate.Accelerator):
             reduction: "sum" for a loss that is a sum over the samples.
         """
         self.finish_preparing()
+        if self._capture and self._capture.is_on and not self._capture.was_called:
+            self._capture.give_up("the script calls backward itself, and only train_step is captured")
         self.stepper.backward(loss, count, reduction, **kwargs)
 
     def train_step(self, batch: Any, loss_of: Callable[[Any, Any], Tensor]) -> None:
@@ -406,9 +446,21 @@ class Accelerator(accelerate.Accelerator):
             self.stepper.stepped(optimizer.optimizer)
             return
         with self.accumulate():
-            self.backward(loss_of(self._models[0], batch))
+            if (loss := self._replay(batch, loss_of)) is None:
+                self.backward(loss_of(self._models[0], batch))
+            else:
+                self.stepper.replayed(loss)
             optimizer.step()
             optimizer.zero_grad()
+
+    def _replay(self, batch: Any, loss_of: Callable[[Any, Any], Tensor]) -> Tensor | None:
+        """Run both passes as a CUDA graph and return the loss, or return None if they are still to be run."""
+        part = self.micro_batch
+        is_whole = self.gradient_accumulation_steps == 1 and (part is None or (part.is_first and part.is_last))
+        if not (self._capture and self._capture.is_on and is_whole):
+            return None
+        self.finish_preparing()
+        return self._capture.run(self._models, list(self.backend.parameters.values()), batch, loss_of)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Any:
         """Clip the whole batch's gradient and return its norm. Before its last micro-batch, return None."""

@@ -22,11 +22,22 @@ _DYNAMO_SETTINGS = {
 }
 
 
-def compile_options(launcher: Launcher, plugin: TorchDynamoPlugin | None, backend: str | None) -> dict[str, Any] | None:
+def compile_options(
+    launcher: Launcher, wanted: bool | None, plugin: TorchDynamoPlugin | None, backend: str | None
+) -> dict[str, Any] | None:
     """Return the arguments for torch.compile, or None. Under DeepSpeed, `accelerate launch` does not pass them on."""
     stated = {key: found[0] for key, name in _DYNAMO_SETTINGS.items() if (found := launcher.stated(name))}
+    is_stated = bool(plugin or backend) or "backend" in stated
     plugin = plugin or TorchDynamoPlugin(**stated | {"backend": backend or stated.get("backend") or None})
-    if plugin.backend == DynamoBackend.NO:
+    if wanted and not is_stated and plugin.backend == DynamoBackend.NO:
+        plugin.backend = DynamoBackend.INDUCTOR
+    compiles = plugin.backend != DynamoBackend.NO
+    if wanted not in (None, compiles):
+        raise ShardwiseError(
+            f"--compile is {str(wanted).lower()}, but the dynamo_backend of the launcher or the script is "
+            f"{plugin.backend.value.lower()}. Leave one of them out."
+        )
+    if not compiles:
         return None
     return {key: value for key, value in plugin.to_kwargs().items() if key != "use_regional_compilation"}
 
@@ -43,7 +54,8 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 def compile_blocks(model: nn.Module, options: dict[str, Any]) -> None:
     """Compile each block, or the whole model if it names none."""
     for block in find_blocks(model) or [model]:
-        block.forward = torch.compile(block.forward, **options)
+        if not getattr(block.forward, "_torchdynamo_disable", False):  # it opts out, which fullgraph would refuse
+            block.forward = torch.compile(block.forward, **options)
 
 
 def recompute_blocks(model: nn.Module) -> None:

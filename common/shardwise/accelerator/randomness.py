@@ -14,8 +14,8 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
 from types import CodeType
 from typing import Any
@@ -31,6 +31,7 @@ from shardwise.models.layers import LayerStack
 from shardwise.utils.seeding import derive_seed, seed_host
 
 _HALF = 2**32
+_MOST_CAPTURED_DRAWS = 4096
 _streams: "weakref.WeakValueDictionary[int, _Stream]" = weakref.WeakValueDictionary()
 _compiler_settings = ExitStack()
 
@@ -108,7 +109,7 @@ class RandomStreams:
             _compiler_settings.callback(setattr, inductor, "fallback_random", False)
 
     def _leave(self) -> None:
-        stream = _streams.get(torch.initial_seed() // _HALF)
+        stream = _current_stream()
         is_own = stream is not None and stream.owner() is self
         if batch := self._tracker.current:
             if is_own:
@@ -131,6 +132,7 @@ class _Stream:
         self.name = derive_seed(self.key, self.offset, self.rows) % _HALF | _HALF // 2  # above every derived seed
         self.draws = 0
         self.entries: dict[int, int] = {}
+        self.captured: CapturedDraws | None = None
         self.weight_shapes, self.models, self.is_time_major = owner.weight_shapes, owner.models, owner.is_time_major
 
     def move_to(self, draw: int) -> None:
@@ -138,19 +140,23 @@ class _Stream:
         # both, so that the masks of fused attention do not repeat on every rank.
         seed = self.name * _HALF + (self.key + draw) % _HALF
         torch.default_generator.manual_seed(seed)
-        if self.device.type != "cpu":
+        if self.device.type != "cpu" and not self.captured:  # a GPU's generator is locked during a capture
             _generator(self.device).manual_seed(seed)
         self.draws = max(self.draws, draw)
 
-    def next_draw(self, tensor: Tensor, source: Tensor | None, is_mask: bool) -> tuple[int, list[range]]:
+    def position(self, generator: torch.Generator = torch.default_generator) -> int:
+        """Return the number of the next draw."""
+        return (generator.initial_seed() - self.key) % _HALF
+
+    def next_draw(self, tensor: Tensor, source: Tensor | None, is_mask: bool) -> tuple[int | Tensor, list[range]]:
         """Return the key of the next draw, and the coordinates of the tensor's elements in the global batch."""
-        draw = (_generator(tensor.device).initial_seed() - self.key) % _HALF
+        draw = self.position() if self.captured else self.position(_generator(tensor.device))
         self.move_to(draw + 1)
         axes = [range(size) for size in tensor.shape]
         if (axis := self._batch_axis(tensor, source, is_mask)) is not None:
             inner = tensor.shape[axis] // self.rows
             axes[axis : axis + 1] = [range(self.offset, self.offset + self.rows), *([range(inner)] * (inner > 1))]
-        return derive_seed(self.key, draw), axes
+        return self.captured.key_of(draw) if self.captured else derive_seed(self.key, draw), axes
 
     def _batch_axis(self, tensor: Tensor, source: Tensor | None, is_mask: bool) -> int | None:
         """Return the axis that holds the samples, alone or flattened with what follows, judging by the sizes."""
@@ -182,6 +188,44 @@ class _Stream:
         return any(other.layout == torch.strided and other.data_ptr() == tensor.data_ptr() for other in known)
 
 
+class CapturedDraws:
+    """The keys of a CUDA graph's draws, kept on the device, so that each replay draws its own batch's values."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._keys = torch.zeros(_MOST_CAPTURED_DRAWS, dtype=torch.int64, device=device)
+        self._used: list[Tensor] = []
+        self._first = 0
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Have the draws inside read their keys from the device."""
+        if not (stream := _current_stream()):
+            yield
+            return
+        self._first, draws, stream.captured = stream.position(), stream.draws, self
+        try:
+            yield
+        finally:
+            stream.captured, stream.draws = None, draws
+
+    def key_of(self, draw: int) -> Tensor:
+        """Return the tensor that will hold a draw's key."""
+        self._used += self._keys[len(self._used) : draw - self._first + 1].unbind()
+        return self._used[draw - self._first]
+
+    def advance(self) -> None:
+        """Set the keys for a replay on the batch in hand, and count its draws as made."""
+        if self._used and (stream := _current_stream()):
+            first = stream.position()
+            for draw, key in enumerate(self._used, first):
+                key.fill_(derive_seed(stream.key, draw))
+            stream.move_to(first + len(self._used))
+
+
+def _current_stream() -> _Stream | None:
+    return _streams.get(torch.initial_seed() // _HALF)
+
+
 def _caller_asks_for_one() -> bool:
     """Tell `torch.rand(1)` from `torch.rand(len(x))` on a rank with one sample. Ranks must agree on the first."""
     frame = sys._getframe()
@@ -211,9 +255,12 @@ def _generator(device: torch.device) -> torch.Generator:
 
 def _stream_for(tensor: Tensor) -> _Stream | None:
     """Return the stream to draw a tensor from, or None to leave it to torch."""
-    if not (tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing())):
+    if not (tensor.is_cpu or tensor.is_cuda):
         return None
-    stream = _streams.get(_generator(tensor.device).initial_seed() // _HALF)
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # by `train_step`, or else by the script itself
+        stream = current if (current := _current_stream()) and current.captured else None
+    else:
+        stream = _streams.get(_generator(tensor.device).initial_seed() // _HALF)
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
     return stream if is_plain and not tensor.is_complex() else None
 

@@ -101,6 +101,11 @@ class Stepper:
         self.has_gradients = True
         self._is_mid_batch, self._is_accumulating = not self.ends_batch, not self.state.sync_gradients
 
+    def replayed(self, loss: Tensor) -> None:
+        """Note the backward pass of a whole step that a CUDA graph has run."""
+        self._note_loss(loss, 1.0, self.tracker.of_loss(loss))
+        self.has_gradients, self._is_mid_batch, self._is_accumulating = True, False, False
+
     def _note_loss(self, loss: Tensor, factor: Tensor | float, batch: MicroBatch | None) -> None:
         value = loss.detach().float().reshape(()) * (factor / self.state.num_steps)
         # A mean over no targets is NaN, and counts for nothing.

@@ -26,6 +26,8 @@ class StopFlags(NamedTuple):
 @dataclass
 class _Round:
     values: torch.Tensor
+    flags: StopFlags | None
+    """Those of a rank that is alone. Otherwise they follow the loss in `values`."""
     wait: Callable[[], object] | None
     on_loss: Callable[[float], None] | None
 
@@ -44,18 +46,21 @@ class StepSync:
         """Start a round, and return the flags of the last one read. `on_loss` gets this round's summed loss."""
         self.settle()
         on_cpu = self._device.type == "cpu"
-        values = torch.tensor([0.0, *flags], pin_memory=not on_cpu).to(self._device, non_blocking=True)
-        if loss_share is not None:
-            values[0] = loss_share
+        if ranks() == 1:  # the flags need not go to the device and back
+            values, own = torch.zeros(1) if loss_share is None else loss_share.reshape(1), flags
+        else:
+            values, own = torch.tensor([0.0, *flags], pin_memory=not on_cpu).to(self._device, non_blocking=True), None
+            if loss_share is not None:
+                values[0] = loss_share
         wait: Callable[[], object] | None = None
         if ranks() > 1 and (work := traffic.all_reduce(values, async_op=on_cpu)):
             wait = work.wait
-        if not on_cpu:
+        if not values.is_cpu:
             values = values.to("cpu", non_blocking=True)
             copied = torch.Event(self._device)
             copied.record()
             wait = copied.synchronize
-        self._pending = _Round(values, wait, on_loss)
+        self._pending = _Round(values, own, wait, on_loss)
         if self._agreed.slow_step:
             self.settle()
         return self._agreed
@@ -75,4 +80,4 @@ class StepSync:
         loss, *counts = pending.values.tolist()
         if pending.on_loss:
             pending.on_loss(loss)
-        self._agreed = StopFlags(*map(bool, counts))
+        self._agreed = pending.flags or StopFlags(*map(bool, counts))

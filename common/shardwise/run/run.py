@@ -15,6 +15,7 @@ import torch
 
 from shardwise.accelerator.accelerator import Accelerator
 from shardwise.accelerator.ema import EMA
+from shardwise.accelerator.gpu.capture import CHECKED_REPLAYS
 from shardwise.accelerator.loading.passes import PreparedLoader
 from shardwise.backends.loader import ShardedLoader
 from shardwise.checkpoints.progress import Best, Progress
@@ -152,7 +153,11 @@ class Run:
         record = {"recipe": self._recipe, "config": resolved, **export, "identity": identity}
         on_main_rank(lambda: self._write_records(output, record))
         log_to_file(output.log)
-        self._timer = StepTimer(config, accelerator.launcher.outermost.create_time(), 12 * setup["local_parameters"])
+        launched_at, first_steps = (
+            accelerator.launcher.outermost.create_time(),
+            1 + accelerator.captures * CHECKED_REPLAYS,
+        )
+        self._timer = StepTimer(config, launched_at, 12 * setup["local_parameters"], first_steps)
         self._reporter = Reporter(output, accelerator, config, self.progress, setup, epochs, tracks=not self._read_only)
         self._profiling = Profiling(config.profile_steps, self.folder, accelerator.device)
         self._signals = SignalWatch()
@@ -385,8 +390,10 @@ def _evaluate(
     for batch in loader:
         means, weight = measure(batch), accelerator.metric_weight()
         count += weight
+        # Made on the device: a copy from the host would wait for it.
+        counts = weight > 0 if torch.is_tensor(weight) else torch.full((), weight > 0, device=accelerator.device)
         for key, mean in means.items():  # a mean over no targets is NaN
-            sums[key] = sums.get(key, 0) + torch.where(torch.as_tensor(weight > 0), mean.double() * weight, 0)
+            sums[key] = sums.get(key, 0) + torch.where(counts, mean.double() * weight, 0)
         after_micro_batch()
     parts = from_each_rank((int(count), {key: total.item() for key, total in sums.items()}))
     samples = sum(count for count, _ in parts)

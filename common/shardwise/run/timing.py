@@ -25,12 +25,13 @@ logger = logging.getLogger(__name__)
 class StepTimer:
     """Times steps and saves, to give the run's speed and to say when a checkpoint is due or time runs out."""
 
-    def __init__(self, config: RunConfig, launched_at: float, checkpoint_bytes: int) -> None:
+    def __init__(self, config: RunConfig, launched_at: float, checkpoint_bytes: int, first_steps: int = 1) -> None:
         self._deadline = launched_at + float(config.time_limit or "inf")
         self._checkpoint_interval = 60 * config.checkpoint_minutes
         self._save_seconds = checkpoint_bytes / _ASSUMED_BYTES_PER_SECOND  # until a save has been timed
         self._saved_at = self._step_started = time.monotonic()
-        self._steps: list[tuple[int, float]] = []  # samples and seconds: of the first step, and of all the others
+        self._steps: list[tuple[int, float]] = []  # samples and seconds: of the first steps, and of all the others
+        self._first_steps_left = first_steps
         self._last_seconds = 0.0
         self._sent_before_step = 0
         self.bytes_sent_per_step: int | None = None
@@ -43,7 +44,9 @@ class StepTimer:
         self._last_seconds = time.monotonic() - self._step_started
         if trained_samples:
             self.bytes_sent_per_step = traffic.bytes_sent() - self._sent_before_step
-            samples, seconds = self._steps.pop() if len(self._steps) == 2 else (0, 0.0)
+            is_new_group = not self._steps or self._first_steps_left == 0
+            samples, seconds = (0, 0.0) if is_new_group else self._steps.pop()
+            self._first_steps_left -= 1
             self._steps.append((samples + trained_samples, seconds + self._last_seconds))
         self.start_step()
 
@@ -56,7 +59,7 @@ class StepTimer:
 
     @property
     def samples_per_second(self) -> float | None:
-        """The speed without the first step, which compiles and allocates, unless that is the only one."""
+        """The speed without the first steps, which compile, allocate and capture, unless there are no others."""
         return self._steps[-1][0] / self._steps[-1][1] if self._steps else None
 
     @property
