@@ -13,7 +13,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
+from shardwise.accelerator.blocks import recompute_blocks
 from shardwise.errors import ShardwiseError
 from shardwise.kernels import chunks, linear
 from shardwise.models.graphcast import GraphCastConfig, graphcast_layers
@@ -25,6 +27,7 @@ STOCK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "stock_gra
 LAT, LON = np.linspace(-90, 90, 7), np.arange(12) * 30.0
 SMALL = GraphCastConfig(latent_size=16, gnn_msg_steps=3, mesh_size=1)
 INPUTS, OUTPUTS = 5, 4
+pytestmark = pytest.mark.filterwarnings("error:The Triton kernel")  # or its plain form would pass in its place
 
 
 @pytest.fixture(autouse=True)
@@ -251,6 +254,29 @@ def test_recomputation_changes_no_bit(chunk_numbers, monkeypatch):
     assert_near(output_and_gradients(model, small_inputs()), expected, 0)
 
 
+def test_nothing_is_recomputed_twice(monkeypatch):
+    """A forward pass is a third of the products."""
+
+    def products(model):
+        with FlopCounterMode(display=False) as counter:
+            output_and_gradients(model, small_inputs())
+        return counter.get_total_flops()
+
+    model = small_model(dataclasses.replace(SMALL, gnn_msg_steps=1))
+    without = products(model)
+    monkeypatch.setattr(chunks, "CHUNK_NUMBERS", 700)
+    recompute_blocks(model)
+    assert without < products(model) <= without * 1.34
+
+
+def test_fused_layers_trace_without_graph_breaks():
+    model = small_model(dataclasses.replace(SMALL, gnn_msg_steps=2)).to("meta")
+    for layer in model.children():
+        layer.forward = torch.compile(layer.forward, backend="eager", fullgraph=True)
+    model(small_inputs().to("meta")).sum().backward()
+    assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
+
+
 def test_layers_compile_without_graph_breaks():
     model = small_model(dataclasses.replace(SMALL, gnn_msg_steps=2))
     expected = output_and_gradients(model, small_inputs())
@@ -282,6 +308,31 @@ def test_gpu_equals_cpu(autocast, tolerance, chunk_numbers, monkeypatch):
     expected = output_and_gradients(small_model(), small_inputs())
     monkeypatch.setattr(chunks, "CHUNK_NUMBERS", chunk_numbers)
     assert_near(output_and_gradients(small_model().cuda(), small_inputs().cuda(), autocast), expected, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chunk_numbers", [chunks.CHUNK_NUMBERS, 300])
+def test_gpu_repeats_exactly_when_recomputed_and_captured(chunk_numbers, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_NUMBERS", chunk_numbers)
+    model, inputs, stream = small_model().cuda(), small_inputs().cuda(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = {name: value.cpu() for name, value in output_and_gradients(model, inputs).items()}
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        captured = output_and_gradients(model, inputs)
+    graph.replay()
+    assert_near(captured, expected, 0)
+    recompute_blocks(model)
+    assert_near(output_and_gradients(model, inputs), expected, 0)
+
+
+@pytest.mark.gpu
+def test_compiled_on_a_gpu_equals_cpu():
+    config = dataclasses.replace(SMALL, gnn_msg_steps=2)
+    plain, model = small_model(config), small_model(config).cuda()
+    for layer in model.grid2mesh, model.processor_0, model.mesh2grid:
+        layer.forward = torch.compile(layer.forward, fullgraph=True)
+    assert_near(output_and_gradients(model, small_inputs().cuda()), output_and_gradients(plain, small_inputs()), 1e-4)
 
 
 # Stages

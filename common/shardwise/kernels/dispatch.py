@@ -1,9 +1,11 @@
-"""Chooses between a kernel's form that is tuned for CPUs and its plain form, which is what a GPU runs."""
+"""Chooses between a kernel's plain form and one that is tuned for CPUs or fused for GPUs."""
 
 import contextlib
 import functools
 import os
+import shutil
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,11 +17,18 @@ _setting = os.environ.get("SHARDWISE_PLAIN_KERNELS", "")
 if _setting not in ("", "0", "1"):
     raise ShardwiseError(f"SHARDWISE_PLAIN_KERNELS is {_setting!r}, but must be 1 or 0.")
 _forces_plain = _setting == "1"
+_interprets_triton = os.environ.get("TRITON_INTERPRET") == "1"
+# Triton builds its launchers with a C compiler.
+_has_triton = bool(
+    torch.version.cuda
+    and find_spec("triton")
+    and (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+)
 
 
 @contextlib.contextmanager
 def plain_kernels() -> Iterator[None]:
-    """Make a CPU run the forms that a GPU runs, in this process. `SHARDWISE_PLAIN_KERNELS=1` does so for a launch."""
+    """Run the plain forms on any device, in this process. `SHARDWISE_PLAIN_KERNELS=1` does so for a launch."""
     global _forces_plain
     previous, _forces_plain = _forces_plain, True
     try:
@@ -40,6 +49,18 @@ def use_tuned_float32(*tensors: Tensor) -> bool:
         and all(tensor.dtype == torch.float32 for tensor in tensors)
         and not torch.is_autocast_enabled("cpu")
     )
+
+
+def use_triton(tensor: Tensor) -> bool:
+    """Return whether to take a Triton kernel: on an NVIDIA GPU from Ampere on, unless the switch is on.
+
+    The meta device takes them too, so that a count is of what a GPU runs, and so does a CPU under TRITON_INTERPRET=1.
+    """
+    if _forces_plain or torch.jit.is_tracing():
+        return False
+    if tensor.is_cuda:
+        return _has_triton and torch.cuda.get_device_capability(tensor.device)[0] >= 8
+    return tensor.is_meta or (tensor.is_cpu and _interprets_triton)
 
 
 def constant(build: Callable[..., Tensor], *arguments: Any) -> Tensor:

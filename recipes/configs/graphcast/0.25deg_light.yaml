@@ -3,6 +3,7 @@ epochs: 100
 batch_size: 32
 micro_batch_size: 1
 warmup_steps: 1000
+mixed_precision: bf16
 activation_checkpointing: true
 pipeline_stages: 8
 model:

@@ -3,7 +3,7 @@ epochs: 100
 batch_size: 32
 micro_batch_size: 1
 warmup_steps: 1000
-activation_checkpointing: true
+mixed_precision: bf16
 model:
   latent_size: 512
   gnn_msg_steps: 16

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.kernels.chunks import chunk_count, in_chunks, recomputed
+from shardwise.kernels.chunks import chunk_count, in_chunks, recomputed, recomputing_once
+from shardwise.kernels.graph import EdgeEnds, Gathered, add_silu, edge_ends, linear_norm, linear_norm_sum
 from shardwise.kernels.linear import linear
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, NODE_FEATURES, Graphs
 from shardwise.options.models import GraphCastConfig
@@ -59,16 +60,22 @@ class MLPOwner(nn.Module):
         weight = getattr(self, f"{mlp}_linear0_{name}_weight")
         return linear(rows, weight, getattr(self, f"{mlp}_linear0_bias") if with_bias else None)
 
-    def finish(self, mlp: str, hidden: Tensor) -> Tensor:
-        """Return the MLP's output, from the sum of those terms."""
-        for index in range(1, self.hidden_layers + 1):
-            prefix = f"{mlp}_linear{index}"
-            hidden = linear(F.silu(hidden), getattr(self, f"{prefix}_weight"), getattr(self, f"{prefix}_bias"))
-        if not hasattr(self, f"{mlp}_norm_weight"):
-            return hidden
-        weight, bias = getattr(self, f"{mlp}_norm_weight"), getattr(self, f"{mlp}_norm_bias")
-        # In low precision, the CPU kernel's sums for these two gradients stall after a few hundred rows.
-        return F.layer_norm(hidden.float(), weight.shape, weight.float(), bias.float()).to(hidden.dtype)
+    def last_hidden(self, mlp: str, *terms: Tensor | Gathered) -> Tensor:
+        """Return the input of the MLP's last linear layer, from those terms."""
+        hidden = add_silu(*terms)
+        for index in range(1, self.hidden_layers):
+            hidden = F.silu(linear(hidden, *self.weight_and_bias(f"{mlp}_linear{index}")))
+        return hidden
+
+    def weight_and_bias(self, prefix: str) -> tuple[Tensor, Tensor]:
+        return getattr(self, f"{prefix}_weight"), getattr(self, f"{prefix}_bias")
+
+    def last_parameters(self, mlp: str) -> tuple[Tensor, ...]:
+        return *self.weight_and_bias(f"{mlp}_linear{self.hidden_layers}"), *self.weight_and_bias(f"{mlp}_norm")
+
+    def finish(self, mlp: str, *terms: Tensor | Gathered, residual: Tensor | None = None) -> Tensor:
+        """Return the MLP's normalised output from those terms, added to the residual."""
+        return linear_norm(self.last_hidden(mlp, *terms), self.last_parameters(mlp), residual)
 
     def embed(self, mlp: str, features: Tensor) -> Tensor:
         """Return the latents of static (rows, features), with a batch of one."""
@@ -79,8 +86,8 @@ class MLPOwner(nn.Module):
 
     def updated(self, nodes: Tensor, received: Tensor) -> Tensor:
         """Return the nodes after the MLP named "update" has seen the sums of their messages."""
-        hidden = self.project("update", "messages", received) + self.project("update", "node", nodes, with_bias=True)
-        return nodes + self.finish("update", hidden)
+        terms = self.project("update", "messages", received), self.project("update", "node", nodes, with_bias=True)
+        return self.finish("update", *terms, residual=nodes)
 
 
 class GridEmbedding(MLPOwner):
@@ -101,12 +108,12 @@ class GridEmbedding(MLPOwner):
                 f"This GraphCast takes (batch, {nodes} grid nodes, {self.channels} channels), "
                 f"not {tuple(inputs.shape)}."
             )
-        chunks = chunk_count(nodes, len(inputs), self.width)
+        chunks = chunk_count(nodes, len(inputs), self.width, inputs)
         return (in_chunks(self._embed, chunks, inputs.transpose(0, 1), self.node_features),)
 
     def _embed(self, inputs: Tensor, features: Tensor) -> Tensor:
         static = self.project_features("embed", features)
-        return self.finish("embed", self.project("embed", "channels", inputs) + static)
+        return self.finish("embed", self.project("embed", "channels", inputs), static)
 
 
 class GridToMesh(MLPOwner):
@@ -137,28 +144,31 @@ class GridToMesh(MLPOwner):
         self._node_cuts, self._edge_cuts = nodes.tolist(), np.searchsorted(senders, nodes).tolist()
 
     def forward(self, grid: Tensor) -> tuple[Tensor, Tensor]:
-        mesh = self.embed("embed_nodes", self.node_features)  # (mesh nodes, 1, width)
-        receiving = self.project("message", "receiver", mesh, with_bias=True)
-        chunks = min(chunk_count(len(self.senders), *grid.shape[1:]), _MOST_CHUNKS)
-        if chunks <= 1:
-            received = self._received(0, _MOST_CHUNKS, grid, receiving)
-        else:
-            spans = list(pairwise(index * _MOST_CHUNKS // chunks for index in range(chunks + 1)))
-            pieces = grid.split([self._node_cuts[stop] - self._node_cuts[start] for start, stop in spans])
-            received = sum(  # type: ignore[assignment]
-                recomputed(partial(self._received, *span), piece, receiving)
-                for span, piece in zip(spans, pieces, strict=True)
-            )
-        return grid, self.updated(mesh, received.to(grid.dtype))
+        chunks = min(chunk_count(len(self.senders), grid.shape[1], self.width, grid), _MOST_CHUNKS)
+        with recomputing_once(chunks):
+            mesh = self.embed("embed_nodes", self.node_features)  # (mesh nodes, 1, width)
+            receiving = self.project("message", "receiver", mesh, with_bias=True)
+            if chunks <= 1:
+                received = self._received(0, _MOST_CHUNKS, grid, receiving)
+            else:
+                spans = list(pairwise(index * _MOST_CHUNKS // chunks for index in range(chunks + 1)))
+                pieces = grid.split([self._node_cuts[stop] - self._node_cuts[start] for start, stop in spans])
+                received = sum(  # type: ignore[assignment]
+                    recomputed(partial(self._received, *span), piece, receiving)
+                    for span, piece in zip(spans, pieces, strict=True)
+                )
+            return grid, self.updated(mesh, received.to(grid.dtype))
 
     def _received(self, start: int, stop: int, grid: Tensor, receiving: Tensor) -> Tensor:
         """Return what the mesh receives from the grid nodes between two cuts."""
         run = slice(self._edge_cuts[start], self._edge_cuts[stop])
-        senders, receivers = self.senders[run] - self._node_cuts[start], self.receivers[run]
-        edges = self.embed("embed_edges", self.edge_features[run])
-        static = receiving.index_select(0, receivers).add_(self.project("message", "edge", edges))
-        hidden = self.project("message", "sender", grid).index_select(0, senders).add_(static)
-        return _sum_by_receiver(self.finish("message", hidden), receivers, len(receiving))
+        senders = edge_ends(self.senders[run] - self._node_cuts[start], len(grid), is_sorted=True)
+        receivers = edge_ends(self.receivers[run], len(receiving))
+        static = self.project("message", "edge", self.embed("embed_edges", self.edge_features[run]))
+        sending = Gathered(self.project("message", "sender", grid), senders)
+        hidden = self.last_hidden("message", Gathered(receiving, receivers), static, sending)
+        dtype = torch.promote_types(hidden.dtype, torch.float32)  # since the chunks' sums are added up
+        return linear_norm_sum(hidden, self.last_parameters("message"), receivers, dtype)[0]
 
 
 class GridUpdate(MLPOwner):
@@ -169,10 +179,10 @@ class GridUpdate(MLPOwner):
         self.add_mlp("update", {"node": self.width})
 
     def forward(self, grid: Tensor, mesh: Tensor) -> tuple[Tensor, Tensor]:
-        return in_chunks(self._update, chunk_count(*grid.shape), grid), mesh
+        return in_chunks(self._update, chunk_count(len(grid), grid.shape[1], self.width, grid), grid), mesh
 
     def _update(self, grid: Tensor) -> Tensor:
-        return grid + self.finish("update", self.project("update", "node", grid, with_bias=True))
+        return self.finish("update", self.project("update", "node", grid, with_bias=True), residual=grid)
 
 
 class ProcessorStep(MLPOwner):
@@ -184,6 +194,9 @@ class ProcessorStep(MLPOwner):
     edge_features: Tensor
     senders: Tensor
     receivers: Tensor
+    by_sender: Tensor
+    sender_offsets: Tensor
+    receiver_offsets: Tensor
 
     def __init__(self, config: GraphCastConfig, graphs: Graphs, step: int) -> None:
         super().__init__(config)
@@ -193,18 +206,31 @@ class ProcessorStep(MLPOwner):
             self.add_constants(edge_features=graphs.mesh.features)
         self.add_mlp("message", dict.fromkeys(("edge", "sender", "receiver"), self.width))
         self.add_mlp("update", dict.fromkeys(("node", "messages"), self.width))
-        self.add_constants(senders=graphs.mesh.senders, receivers=graphs.mesh.receivers)
+        senders, receivers = graphs.mesh.senders, graphs.mesh.receivers
+        by_sender, bounds = np.argsort(senders, kind="stable"), np.arange(len(graphs.mesh_features) + 1)
+        self.add_constants(
+            senders=senders,
+            receivers=receivers,
+            by_sender=by_sender,
+            sender_offsets=np.searchsorted(senders[by_sender], bounds),
+            receiver_offsets=np.searchsorted(receivers, bounds),
+        )
 
     def forward(self, grid: Tensor, mesh: Tensor, edges: Tensor | None = None) -> tuple[Tensor, ...]:
         if edges is None:
             edges = self.embed("embed_edges", self.edge_features)
         # message = MLP(edge, sender, receiver); node += MLP(node, sum of its messages); edge += message
-        hidden = self.project("message", "sender", mesh).index_select(0, self.senders)
-        hidden += self.project("message", "receiver", mesh, with_bias=True).index_select(0, self.receivers)
-        hidden += self.project("message", "edge", edges)
-        messages = self.finish("message", hidden)  # (edges, batch, width)
-        mesh = self.updated(mesh, _sum_by_receiver(messages, self.receivers, len(mesh)).to(mesh.dtype))
-        return (grid, mesh) if self.is_last else (grid, mesh, edges + messages)
+        senders = EdgeEnds(self.senders, len(mesh), self.by_sender, self.sender_offsets)
+        receivers = EdgeEnds(self.receivers, len(mesh), None, self.receiver_offsets)
+        hidden = self.last_hidden(
+            "message",
+            Gathered(self.project("message", "sender", mesh), senders),
+            Gathered(self.project("message", "receiver", mesh, with_bias=True), receivers),
+            self.project("message", "edge", edges),
+        )
+        residual = None if self.is_last else edges
+        received, *new_edges = linear_norm_sum(hidden, self.last_parameters("message"), receivers, mesh.dtype, residual)
+        return grid, self.updated(mesh, received), *new_edges
 
 
 class MeshToGrid(MLPOwner):
@@ -224,18 +250,18 @@ class MeshToGrid(MLPOwner):
 
     def forward(self, grid: Tensor, mesh: Tensor) -> tuple[Tensor, Tensor]:
         received = partial(self._received, self.project("message", "sender", mesh, with_bias=True))
-        chunks = chunk_count(self.senders.numel(), *grid.shape[1:])
+        chunks = chunk_count(self.senders.numel(), grid.shape[1], self.width, grid)
         return grid, in_chunks(received, chunks, grid, self.senders, self.edge_features)
 
     def _received(self, sending: Tensor, grid: Tensor, senders: Tensor, features: Tensor) -> Tensor:
         receiving = self.project("message", "receiver", grid)
 
-        def from_corner(corner: int) -> Tensor:
+        def add_corner(corner: int, received: Tensor | None) -> Tensor:
             static = self.project("message", "edge", self.embed("embed_edges", features[:, corner]))
-            hidden = sending.index_select(0, senders[:, corner]).add_(static).add_(receiving)
-            return self.finish("message", hidden)
+            sent = Gathered(sending, EdgeEnds(senders[:, corner], len(sending)))
+            return self.finish("message", sent, static, receiving, residual=received)
 
-        return from_corner(0) + from_corner(1) + from_corner(2)
+        return add_corner(2, add_corner(1, add_corner(0, None)))
 
 
 class GridOutput(MLPOwner):
@@ -247,14 +273,9 @@ class GridOutput(MLPOwner):
         self.add_mlp("decode", {"node": self.width}, outputs=channels)
 
     def forward(self, grid: Tensor, received: Tensor) -> tuple[Tensor]:
-        outputs = in_chunks(self._decode, chunk_count(*grid.shape), grid, received)
+        outputs = in_chunks(self._decode, chunk_count(len(grid), grid.shape[1], self.width, grid), grid, received)
         return (outputs.transpose(0, 1).clone(memory_format=torch.contiguous_format),)
 
     def _decode(self, grid: Tensor, received: Tensor) -> Tensor:
-        return self.finish("decode", self.project("decode", "node", self.updated(grid, received), with_bias=True))
-
-
-def _sum_by_receiver(messages: Tensor, receivers: Tensor, nodes: int) -> Tensor:
-    """Sum in at least float32: near a pole, a mesh node receives thousands of messages."""
-    messages = messages.to(torch.promote_types(messages.dtype, torch.float32))
-    return messages.new_zeros(nodes, *messages.shape[1:]).index_add_(0, receivers, messages)
+        term = self.project("decode", "node", self.updated(grid, received), with_bias=True)
+        return linear(self.last_hidden("decode", term), *self.weight_and_bias(f"decode_linear{self.hidden_layers}"))
