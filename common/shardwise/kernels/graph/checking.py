@@ -102,7 +102,7 @@ def _norm_backward(
     return [grad.to(x.dtype), F.pad(sums, (0, 0, 0, partial_count(x) - 1))]
 
 
-def partial_count(x: Tensor) -> int:
+def partial_count(x: Tensor) -> Any:
     """Return in how many parts `norm_backward` sums over the rows: the same on any card, so that results are too."""
     return torch.sym_min(x.shape[0] * x.shape[1] // 32 + 1, MOST_PARTIALS)
 

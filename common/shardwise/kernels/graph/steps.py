@@ -18,8 +18,7 @@ class EdgeEnds(NamedTuple):
     """The node at one end of each edge. Node n has the edges `order[offsets[n] : offsets[n + 1]]`."""
 
     nodes: Tensor
-    count: int
-    """Of the nodes, with or without edges."""
+    node_count: int
     order: Tensor | None = None
     """None if the edges are sorted by this end."""
     offsets: Tensor | None = None
@@ -63,12 +62,12 @@ def add_silu(*terms: Tensor | Gathered) -> Tensor:
 
 def linear_norm(rows: Tensor, parameters: tuple[Tensor, ...], residual: Tensor | None = None) -> Tensor:
     """Return `residual + layer_norm(linear(rows))`. The parameters are the two layers' weights and biases."""
-    weight, shift, *affine = parameters
+    weight, shift, scale, bias = parameters
     if _fuses(rows, residual):
-        return _Norm.apply(F.linear(rows, weight), shift, *affine, _contiguous(residual))
+        return _Norm.apply(F.linear(rows, weight), shift, scale, bias, _contiguous(residual))
     hidden = linear(rows, weight, shift)
     # In low precision, the CPU kernel's sums for the parameters' gradients stall after a few hundred rows.
-    result = F.layer_norm(hidden.float(), shift.shape, *(vector.float() for vector in affine)).to(hidden.dtype)
+    result = F.layer_norm(hidden.float(), shift.shape, scale.float(), bias.float()).to(hidden.dtype)
     return result if residual is None else residual + result
 
 
@@ -89,7 +88,7 @@ def linear_norm_sum(
         return _NormSum.apply(F.linear(rows, weight), *vectors, _contiguous(residual), *_grouped(receivers), dtype)
     messages = linear_norm(rows, parameters)
     wide = messages.to(torch.promote_types(messages.dtype, torch.float32))
-    sums = wide.new_zeros(receivers.count, *wide.shape[1:]).index_add_(0, receivers.nodes, wide).to(dtype)
+    sums = wide.new_zeros(receivers.node_count, *wide.shape[1:]).index_add_(0, receivers.nodes, wide).to(dtype)
     return (sums,) if residual is None else (sums, residual + messages)
 
 
@@ -106,7 +105,7 @@ def _grouped(ends: EdgeEnds | None, is_summed: bool = True) -> tuple[Tensor | No
     if ends is None:
         return None, None, None
     if ends.offsets is None and is_summed:
-        ends = edge_ends(ends.nodes, ends.count)
+        ends = edge_ends(ends.nodes, ends.node_count)
     return ends.nodes.contiguous(), ends.order, ends.offsets
 
 
