@@ -159,7 +159,7 @@ def test_a_variable_that_the_loss_reads_may_change():
     ("extra", "reason"),
     [
         (lambda batch: batch[0].mean().item(), "on the host"),
-        (lambda batch: batch[0].mean().tolist(), "capturing failed"),
+        (lambda _: torch.cuda.current_stream().synchronize() or 0, "synchronizing"),
         (lambda batch: torch.ones(1).cuda().sum(), "on the host"),
         (lambda _: random.random() * 0, "generator"),
     ],

@@ -130,7 +130,7 @@ class Run:
             self.folder = self._new_folder()
             logger.info("This trial leaves %s as it is, and saves nothing.", self._folder.path)
 
-        setup = describe_setup(accelerator)
+        self._setup = setup = describe_setup(accelerator)
         for line in opening_lines(accelerator, setup, str(epochs), data, self.folder):
             logger.info(line)
         self._ema = EMA(accelerator, config.ema_decay) if config.ema_decay else None
@@ -356,6 +356,7 @@ class Run:
         try:
             if not self._started:
                 return
+            self._setup["cuda_graphs"] = self._accelerator.captures  # the step may have proved not to be capturable
             if error is None or isinstance(error, Stop):
                 if error is None and self._in_epoch:
                     self._close_epoch()

@@ -5,6 +5,7 @@ Clipping, the optimizer and the scheduler stay outside, and work on the graph's 
 
 import logging
 import random
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
@@ -44,6 +45,7 @@ class Capture:
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
         self._modules: list[nn.Module] = []
+        self._structures: list[Any] = []
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()  # shared, as a graph's results are used before the next replay
 
@@ -60,12 +62,15 @@ class Capture:
             self.give_up("a parameter has a gradient from before train_step")
             return None
         leaves, structure = tree_flatten(batch)
-        if not all(leaf.is_cuda if isinstance(leaf, Tensor) else isinstance(leaf, _PLAIN) for leaf in leaves):
-            self.give_up("the batch holds more than numbers and tensors on the GPU, in lists, tuples and dicts")
+        if not all(map(self._can_be_input, leaves)):
+            self.give_up("the batch holds more than numbers and constant GPU tensors, in lists, tuples and dicts")
             return None
         self._modules = self._modules or [module for model in models for module in model.modules()]
         variables = _variables_of(loss_of)
+        if structure not in self._structures:  # they cannot be hashed
+            self._structures.append(structure)
         key = (
+            self._structures.index(structure),
             tuple((leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves),
             tuple(value if isinstance(value, _PLAIN) else id(value) for value in variables),
             tuple([module.training for module in self._modules]),
@@ -96,6 +101,11 @@ class Capture:
         self.replays, graph.replays = self.replays + 1, graph.replays + 1
         return graph.replay(leaves)
 
+    def _can_be_input(self, leaf: Any) -> bool:
+        if isinstance(leaf, Tensor):
+            return leaf.device.type == self._device.type and leaf.layout == torch.strided and not leaf.requires_grad
+        return isinstance(leaf, _PLAIN)
+
 
 class _Graph:
     """The passes for one shape of batch, with the tensors that they read and write."""
@@ -123,8 +133,11 @@ class _Graph:
         """Record the passes' kernels, without running them."""
         with self._undone(), torch.cuda.stream(stream):
             torch.cuda.synchronize()
-            passes(_copies(self._inputs))  # libraries set up their work space for each stream
-            torch.cuda.synchronize()
+            try:
+                with _refusing_waits():
+                    passes(_copies(self._inputs))  # libraries set up their work space for each stream
+            finally:
+                torch.cuda.synchronize()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # the graph has memory of its own
         with self._undone(), torch.cuda.stream(stream), self._draws.recording():
@@ -176,6 +189,20 @@ class _Graph:
                 tensor.copy_(earlier)
             for parameter in self._parameters:
                 parameter.grad = None
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """Catch the waits inside operations too. In a capture, one would leave torch's generator unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        except RuntimeError as error:
+            raise NotCapturable(f"loss_of {error}") from error
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 def _variables_of(function: Any) -> list[Any]:
