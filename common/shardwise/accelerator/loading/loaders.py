@@ -26,6 +26,7 @@ from shardwise.accelerator.loading.generators import find_generators
 from shardwise.accelerator.loading.passes import Batches, PreparedLoader, marking_last, places_of
 from shardwise.accelerator.loading.sorting import Sorting
 from shardwise.accelerator.loading.streams import StreamLoader
+from shardwise.accelerator.loading.transfer import read_rows
 from shardwise.accelerator.loading.workers import WorkerPool, unchanged
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement
@@ -205,18 +206,13 @@ class MapLoader(PreparedLoader):
     def _fetch(self, batches: Iterable[tuple[Sequence[int], list[MicroBatch]]], epoch: int) -> Iterator[Any]:
         pieces = ((batch, piece) for batch, micro_batches in batches for piece in micro_batches)
         if self._is_tensors:
-            return (self._rows(piece.indices) for _, piece in pieces)
+            return read_rows(cast(TensorDataset, self.dataset), (piece.indices for _, piece in pieces), self.device)
         seeds = self._seed_keys("sample", epoch)
         # Any other sampler may repeat an index, and each of its turns should be augmented anew.
         by_index = bool(self._sorting) or (self._is_plain and len(self._sampler) <= len(self.dataset))  # type: ignore[arg-type]
         return self._workers.read(
             _Request(batch, places_of(piece), seeds, piece.key[2], by_index) for batch, piece in pieces
         )
-
-    def _rows(self, rows: Sequence[int]) -> list[torch.Tensor]:
-        """Read a TensorDataset's micro-batch with one indexing operation for each tensor."""
-        batch, pins = self.dataset[torch.as_tensor(rows)], self.device is not None and self.device.type != "cpu"
-        return [t.pin_memory() if pins and t.is_cpu else t for t in batch]
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typing import Any, Self
 import accelerate
 import torch
 from accelerate.state import GradientState
-from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
 from shardwise.accelerator.loading.generators import get_states, set_states
+from shardwise.accelerator.loading.transfer import to_device
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.backends.loader import ShardedLoader, WholeBatch
 from shardwise.distributed.batching import BatchPlan, MicroBatch, Placement
@@ -193,7 +193,7 @@ class PreparedLoader(ShardedLoader):
 
     def _on_device(self, items: Iterable[Any]) -> Iterator[Any]:
         for data in items:
-            yield data if self.device is None or self.device.type == "cpu" else send_to_device(data, self.device, True)
+            yield data if self.device is None or self.device.type == "cpu" else to_device(data, self.device)
 
 
 def marking_last[T](items: Iterable[T]) -> Iterator[tuple[T, bool]]:
