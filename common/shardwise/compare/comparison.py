@@ -15,9 +15,11 @@ from shardwise.utils.formatting import setting
 
 # What the run really got, from its summary. This stands in for what the config and the launcher asked for.
 _GOT = ("backend", "processes", "pipeline_stages", "device", "threads", "precision", "compiled")
+_GOT_ON_GPUS = ("tf32", "cuda_graphs")  # older summaries lack them
 _ASKED_FOR = {
     "backend": ("launcher.distributed_type",),
     "processes": ("launcher.num_processes",),
+    "compiled": ("compile",),
     "precision": ("mixed_precision", "launcher.mixed_precision", "deepspeed.bf16.enabled", "deepspeed.fp16.enabled"),
 }
 _NOISE = {
@@ -183,6 +185,7 @@ def _differing_contents(run: Record, runs: Sequence[Record]) -> dict[str, str]:
 def _settings(run: Record, options: set[str]) -> dict[str, Any]:
     launch, config = run.launch, with_later_options(run.config, options) if run.config else {}
     got = {key: run.summary[key] for key in _GOT if key in run.summary}
+    got |= {key: run.summary.get(key, False) for key in _GOT_ON_GPUS if run.summary}
     values = ({"recipe": run.recipe} if run.recipe else {}) | got
     values |= {key: value for key, value in flatten(config) if key not in got}
     values |= {key: launch[key] for key in ("launcher", "git_commit") if key in launch}

@@ -97,7 +97,11 @@ def _main_metrics(comparison: Comparison) -> list[str]:
 
 def _costs(comparison: Comparison) -> Section:
     groups = comparison.groups
-    fields = _measured(groups, {"samples/s": lambda run: run.cost("samples_per_second")})
+    speeds: dict[str, Callable[[Record], float | None]] = {
+        "samples/s": lambda run: run.cost("samples_per_second"),
+        "model TFLOP/s": lambda run: (rate := run.cost("model_flops_per_second")) and rate / 1e12,
+    }
+    fields = _measured(groups, speeds)
     fields["peak GiB per rank"] = [_memory(group) for group in groups]
     fields["bytes sent a step"] = [
         _cell(group.spread(lambda run: run.cost("bytes_sent_per_step")))

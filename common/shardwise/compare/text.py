@@ -20,7 +20,10 @@ _MOST_MARKDOWN_COLUMNS = 10
 Grid = list[list[str]]
 """Rows of cells. The first row and the first column are headings."""
 
-_COSTS = ("samples_per_second", "peak_memory_bytes", "bytes_sent_per_step", "parameters", "local_parameters")
+_COSTS = (
+    *("samples_per_second", "model_flops_per_second", "peak_memory_bytes", "bytes_sent_per_step"),
+    *("parameters", "local_parameters"),
+)
 
 
 def as_text(comparison: Comparison, whole: bool = False, width: int | None = None) -> str:

@@ -12,7 +12,7 @@ from shardwise.distributed.collectives import from_each_rank
 from shardwise.run.console import ProgressDisplay
 from shardwise.run.epochs import Epochs
 from shardwise.run.folder import RunFolder
-from shardwise.run.summary import cost_line, format_metrics, measure_rank
+from shardwise.run.summary import ModelFlops, cost_line, format_metrics, measure_rank
 from shardwise.run.timing import StepTimer
 from shardwise.run.trackers import Trackers
 from shardwise.utils import metrics_log
@@ -39,7 +39,7 @@ class Reporter:
     ) -> None:
         self._folder, self._accelerator, self._config, self._progress = folder, accelerator, config, progress
         self._setup, self._planned = setup, epochs.planned(progress)
-        self._plotted_at = time.monotonic()
+        self._plotted_at, self._flops = time.monotonic(), ModelFlops(accelerator)
         self._display: ProgressDisplay | None = None
         if accelerator.is_main_process:
             kept = metrics_log.rows_up_to(folder.metrics, progress.step, progress.epochs_done)
@@ -80,18 +80,22 @@ class Reporter:
         """Write summary.json. A failed run asks the other ranks nothing: they may be gone."""
         measured = measure_rank(self._accelerator)
         ranks = [measured] if status == "failed" else from_each_rank(measured)
+        flops = self._flops.per_sample() if status in ("finished", "stopped") else None  # others have no time to spare
         if not self._display:
             return
         best, earlier = self._progress.best, self._folder.intact_summary()
         sent = earlier.get("bytes_sent_per_step") if timer.bytes_sent_per_step is None else timer.bytes_sent_per_step
+        rate = timer.samples_per_second
         summary = {
             "status": status,
             **self._setup,
+            "cuda_graphs": self._accelerator.captures,  # a step may since have proved not to be capturable
             "epochs": self._planned or self._progress.epochs_done,
             **({"max_steps": self._config.max_steps} if self._config.max_steps else {}),
             "steps": self._progress.step,
             "best_epoch": best and best.epoch,
-            "samples_per_second": timer.samples_per_second or earlier.get("samples_per_second"),
+            "samples_per_second": rate or earlier.get("samples_per_second"),
+            "model_flops_per_second": flops and flops * rate if rate else earlier.get("model_flops_per_second"),
             "seconds": measured["seconds"],
             "peak_memory_bytes": max(rank["peak_memory_bytes"] for rank in ranks),
             "bytes_sent_per_step": sent if self._accelerator.backend.counts_bytes else None,
