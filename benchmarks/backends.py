@@ -5,7 +5,14 @@ import argparse
 from measuring import accelerate, gibibytes, print_header, print_row, run
 
 BACKENDS = ["single", "ddp", "fsdp", "fsdp_offload", "zero1", "zero2", "zero3", "zero3_offload"]
-RECIPE = ["recipes/tfno.py", "--config", "recipes/configs/tfno/large.yaml", "--stop_at_step", 3]
+RECIPE = [
+    "recipes/tfno.py",
+    "--config",
+    "recipes/configs/tfno/large.yaml",
+    "--mixed_precision=null",
+    "--stop_at_step",
+    3,
+]
 
 
 def main() -> None:

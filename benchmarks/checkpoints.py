@@ -37,7 +37,7 @@ def on_each_rank(output: Path) -> None:
     sys.path.append(str(ROOT / "recipes"))
     from tfno import Config
 
-    config = parse_config(Config, ["--config", str(ROOT / "recipes/configs/tfno/large.yaml")])
+    config = parse_config(Config, ["--config", str(ROOT / "recipes/configs/tfno/large.yaml"), "--mixed_precision=null"])
     accelerator = Accelerator(seed=0)
     model = TFNO(config.model, 1, 1)
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), fused=True))

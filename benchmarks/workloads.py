@@ -58,7 +58,7 @@ def mnist(ranks: int) -> Workload:
 
 def resnet(ranks: int) -> Workload:
     recipe = ["recipes/resnet.py", "--config=recipes/configs/resnet/imagenet_size.yaml"]
-    recipe += ["--data.generated_train_samples=320", "--batch_size=16", "--trial_steps=12"]
+    recipe += ["--data.generated_train_samples=320", "--batch_size=16", "--trial_steps=12", "--mixed_precision=null"]
     baseline = ["benchmarks/stock_resnet.py", "--batch=16", "--steps=12"]
     return against_stock("ResNet-50 at 224, batch 16", 1.4, ranks, baseline, recipe)
 

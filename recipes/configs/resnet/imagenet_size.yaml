@@ -1,7 +1,8 @@
 # The classic set-up: ResNet-50 on images resized to 224, at a constant learning rate and without augmentation.
 epochs: 100
 batch_size: 256
-micro_batch_size: 32  # lower it to save memory. BatchNorm sees this many images from each rank
+micro_batch_size: 32  # BatchNorm sees this many images from each rank. Raise it to keep a large GPU busy
+mixed_precision: bf16  # on a CPU without bf16 units, pass --mixed_precision null
 lr: 1.0e-3
 schedule: constant
 weight_decay: 0.0
