@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 # Most of a launch is imports, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -32,3 +32,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed.py
+
+# One part alone: make gpu-check ARGS='--only speed --rows tfno'
+gpu-check: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

@@ -1,6 +1,5 @@
 """The baseline: the MNIST training that one would write with stock torch and torchvision."""
 
-import argparse
 import struct
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import datasets, transforms
 
-from stock_training import RANK, replicated, shuffled, time_training
+from stock_training import RANK, OnDevice, autocast, compiled, parse_options, replicated, shuffled, time_training
 
 
 class StockModel(nn.Module):
@@ -43,27 +42,30 @@ def write_idx_files(root: Path, samples: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("batch", "steps"):
-        parser.add_argument(f"--{name}", type=int, required=True)
-    parser.add_argument("--output", type=Path, required=True)
-    size = parser.parse_args()
+    size = parse_options(__doc__, "batch", "steps")
 
     torch.manual_seed(0)
     folder = size.output / f"rank{RANK}"
     write_idx_files(folder, size.batch * size.steps)
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.1307, 0.3081)])
     images = datasets.MNIST(folder, transform=transform)
-    loader = shuffled(images, size.batch)
-    model = replicated(StockModel())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
+    loader = OnDevice(size.batch, images.data, images.targets) if size.tuned else shuffled(images, size.batch, 4)
+    model = replicated(StockModel().to(memory_format=torch.channels_last) if size.tuned else StockModel())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4, fused=size.fused)
+
+    def forward(images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(model((images[:, None] / 255 - 0.1307) / 0.3081 if size.tuned else images), labels)
+
+    loss_of = compiled(forward, size)
 
     def step(images: Tensor, labels: Tensor) -> None:
-        F.cross_entropy(model(images), labels).backward()
+        with autocast(size):
+            loss = loss_of(images, labels)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    time_training(step, loader, size.steps, size.output)
+    time_training(step, loader, size)
 
 
 if __name__ == "__main__":

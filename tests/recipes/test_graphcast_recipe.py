@@ -152,10 +152,3 @@ def test_an_imported_checkpoint_is_fine_tuned_as_a_pipeline(folder):
 @pytest.mark.parametrize("preset", sorted((ROOT / "recipes/configs/graphcast").glob("*.yaml")), ids=lambda p: p.stem)
 def test_presets_parse(preset):
     assert parse_config(Config, ["--config", str(preset)]).model != Config().model
-
-
-@pytest.mark.gpu
-def test_a_pipeline_on_gpus_gives_the_cpu_s_result(reference, tmp_path):
-    succeed(*launcher("deepspeed", torch.cuda.device_count()), *AWKWARD, "--output", tmp_path, gpu=True)
-    assert summary(tmp_path)["device"] != "cpu"
-    assert_same_result(tmp_path, reference)

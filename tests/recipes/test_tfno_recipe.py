@@ -14,7 +14,6 @@ import yaml
 
 from launching import (
     AWKWARD_TFNO,
-    BACKENDS,
     BIN,
     ROOT,
     TFNO,
@@ -219,13 +218,3 @@ def test_real_data_are_used_whole(tmp_path):
     assert summary(tmp_path)["steps"] == 3 * 113
     assert summary(tmp_path)["metrics"]["test/samples"] == 50
     assert summary(tmp_path)["metrics"]["test/l2_16"] < 0.3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_every_config_on_gpus_gives_the_cpu_s_result(backend, reference, tmp_path):
-    for stop in (7, 99):
-        command = [*launcher(backend, torch.cuda.device_count()), *AWKWARD_TFNO, "--stop_at_step", stop]
-        succeed(*command, "--output", tmp_path, gpu=True)
-    assert summary(tmp_path)["device"] != "cpu"
-    assert_same_result(tmp_path, reference)
