@@ -19,7 +19,7 @@ from shardwise.checkpoints.training_state import TrainingState
 from shardwise.config import parse_config
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.models.tfno import TFNO
-from shardwise.utils.host import peak_memory_bytes
+from shardwise.run.summary import peak_memory_bytes
 
 
 def measure(action: Callable[[], object]) -> tuple[float, int]:

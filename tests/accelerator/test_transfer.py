@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from shardwise.accelerator.loading.transfer import read_rows, to_device
+from shardwise.accelerator.loading.transfer import _is_trusted, read_rows, to_device
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BATCHES = [[3, 1], [0, -1], [2, 2], [5]]
@@ -26,10 +26,19 @@ def test_a_pass_reads_what_the_data_set_holds_at_the_time(device, change):
         data.tensors[0].numpy()[:] += 1
 
 
+def test_a_way_that_changes_its_first_batch_is_never_used_again(tmp_path):
+    batch = [torch.tensor([1.0, torch.nan])]
+    assert _is_trusted(f"{tmp_path} right", batch, lambda: [batch[0].clone()])
+    assert not _is_trusted(f"{tmp_path} wrong", batch, lambda: [batch[0] + 1])
+    assert not _is_trusted(f"{tmp_path} wrong", batch, lambda: batch)
+
+
 @pytest.mark.gpu
 def test_copies_that_run_ahead_of_a_busy_gpu_neither_wait_nor_overwrite_a_batch():
     gpu, sums = torch.device("cuda"), []
     busy = torch.randn(4096, 4096, device=gpu)
+    to_device(torch.ones(2**21), gpu)  # each way's first batch is read back and checked
+    list(read_rows(TensorDataset(torch.randn(6, 3)), BATCHES, gpu))
     torch.cuda.set_sync_debug_mode("error")
     try:
         for number in range(20):

@@ -1,7 +1,8 @@
 """Brings batches to a GPU without making it wait: by copies beside its work, or from a data set that it holds."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,8 +10,14 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from shardwise.accelerator.loading.collating import digest
+
 _BYTES_WORTH_A_STREAM = 2**22
 _RESIDENT_SHARE = 1 / 64  # of the card's memory
+
+_verdicts: dict[str, bool] = {}
+
+logger = logging.getLogger(__name__)
 
 
 def to_device(data: Any, device: torch.device) -> Any:
@@ -21,11 +28,21 @@ def to_device(data: Any, device: torch.device) -> Any:
         return send_to_device(data, device, True)
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copying):
-        data = send_to_device(data, device, True)
+        moved = send_to_device(data, device, True)
     computing.wait_stream(copying)
-    for part in _parts(data):
+    for part in _parts(moved):
         part.record_stream(computing)  # or a later copy could take its memory while the step reads it
-    return data
+    return moved if _is_trusted("a copy stream", _parts(moved), lambda: parts) else send_to_device(data, device, True)
+
+
+def _is_trusted(way: str, batch: Sequence[Tensor], on_host: Callable[[], Sequence[Tensor]]) -> bool:
+    """Return whether the first batch that this process brought in that way had the host's bytes."""
+    if way not in _verdicts:
+        pairs = zip(batch, on_host(), strict=True)
+        _verdicts[way] = all(digest(ours) == digest(theirs) for ours, theirs in pairs)
+        if not _verdicts[way]:
+            logger.warning("A batch reached the GPU changed through %s, which is not used from now on.", way)
+    return _verdicts[way]
 
 
 def _parts(data: Any) -> Sequence[Any]:
@@ -51,10 +68,16 @@ def read_rows(dataset: TensorDataset, batches: Iterable[Sequence[int]], device: 
             copied, copies = _versions(dataset), [tensor.to(gpu, non_blocking=True) for tensor in dataset.tensors]
         if copies and copied == _versions(dataset):
             places = torch.as_tensor(rows).pin_memory().to(gpu, non_blocking=True)
-            yield [tensor[places] for tensor in copies]
-        else:
-            pins = device is not None and device.type != "cpu"
-            yield [part.pin_memory() if pins and part.is_cpu else part for part in dataset[torch.as_tensor(rows)]]
+            batch = [tensor[places] for tensor in copies]
+            if _is_trusted("its copy of the data set", batch, partial(_on_host, dataset, rows)):
+                yield batch
+                continue
+        pins = device is not None and device.type != "cpu"
+        yield [part.pin_memory() if pins and part.is_cpu else part for part in _on_host(dataset, rows)]
+
+
+def _on_host(dataset: TensorDataset, rows: Sequence[int]) -> Sequence[Tensor]:
+    return dataset[torch.as_tensor(rows)]
 
 
 def _fits(tensors: Sequence[Tensor], gpu: torch.device) -> bool:
