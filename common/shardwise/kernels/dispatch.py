@@ -59,7 +59,7 @@ def use_triton(tensor: Tensor) -> bool:
     if _forces_plain or torch.jit.is_tracing():
         return False
     if tensor.is_cuda:
-        return _has_triton and torch.cuda.get_device_capability(tensor.device)[0] >= 8
+        return _has_triton and torch.cuda.get_device_properties(tensor.device).major >= 8
     return tensor.is_meta or (tensor.is_cpu and _interprets_triton)
 
 
