@@ -38,6 +38,7 @@ def main(config: Config) -> None:
     from shardwise.models.mnist import MNISTNet
 
     accelerator = Accelerator(**config.accelerator_arguments())
+    torch.backends.cudnn.benchmark = bool(config.cuda_graphs)  # both pay while the shapes stay the same
     with Run(accelerator, config) as run:
         form = ImageFormat(channels=1, size=28, mean=(0.1307,), std=(0.3081,))
         data = load_images(config.data, "mnist", form)

@@ -58,6 +58,7 @@ def main(config: Config) -> None:
     from shardwise.models.resnet import build_classifier
 
     accelerator = Accelerator(**config.accelerator_arguments(), sync_batchnorm=config.sync_batchnorm)
+    torch.backends.cudnn.benchmark = bool(config.cuda_graphs)  # both pay while the shapes stay the same
     with Run(accelerator, config) as run:
         form = ImageFormat(3, config.image_size, config.mean, config.std)
         data = load_images(config.data, "cifar10", form)

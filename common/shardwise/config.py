@@ -41,7 +41,7 @@ class BackendOptions:
     compile: bool | None = None
     """Compile each block with torch.compile. Unset: as the launcher's dynamo_backend says."""
     cuda_graphs: bool | None = None
-    """Capture `train_step` in a CUDA graph, where the backend allows it."""
+    """Replay the passes of `train_step` as a CUDA graph, where the backend allows it. Unset: no."""
     compression: Literal["none", "fp16", "bf16", "powersgd", "powersgd_fp16", "batched_powersgd_fp16"] = "none"
     """How DDP compresses the gradients that it sends. All but none change the result a little."""
     powersgd_rank: int = 2
