@@ -158,6 +158,9 @@ class FSDP(Sharded):
         self._unsharded.pop(name, None)
         self.refresh_weights()  # FSDP looks at it when it gathers
 
+    def _is_own(self, name: str, tensor: Tensor | None) -> bool:
+        return tensor is self._unsharded.get(name, self.trained[name]) or super()._is_own(name, tensor)
+
     def _is_needed_in_module(self, own: Tensor) -> bool:
         return not isinstance(own, DTensor)
 

@@ -20,7 +20,6 @@ from shardwise.distributed import rendezvous, traffic
 from shardwise.distributed.averaging import refuse_plain_backward
 from shardwise.distributed.proxies import ParameterProxy
 from shardwise.errors import ShardwiseError
-from shardwise.utils.autograd import leaves_of as leaves_of
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
 
@@ -144,7 +143,7 @@ class Sharded(DDP):
             yield
             return
         for module, key, name in self._places:
-            if module._parameters.get(key) is not self.parameters[name]:
+            if (held := module._parameters.get(key)) is not self.parameters[name] and not self._is_own(name, held):
                 raise ShardwiseError(
                     f"The script has replaced or removed {name}, as pruning does, after {self.name} took it over. "
                     "Do that before accelerator.prepare, or use ddp.yaml."
@@ -162,6 +161,10 @@ class Sharded(DDP):
         finally:
             self.is_updating = False
             self._show_proxies()
+
+    def _is_own(self, name: str, tensor: Tensor | None) -> bool:
+        """Return whether a tensor is the backend's, which its hooks leave in a module after torch.autograd.grad."""
+        return tensor is self.trained[name]
 
     def _show_proxies(self) -> None:
         displaced = []
