@@ -79,7 +79,7 @@ class ZeRO(ZeroEngine):
             setattr(layer, key, own[name])
         self._optimized = {name for group in self.group_names[optimizer] for name in group if own[name].requires_grad}
         for_engine = copy.copy(optimizer)  # which rewrites its groups, and never steps it
-        for_engine.state = type(optimizer.state)(dict)  # type: ignore[call-overload]
+        for_engine.state = type(optimizer.state)(dict)
         for_engine.param_groups = [
             group | {"params": [own[self.names[p]] for p in group["params"]]} for group in optimizer.param_groups
         ]
