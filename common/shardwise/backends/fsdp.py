@@ -99,7 +99,7 @@ class FSDP(Sharded):
             fully_shard(
                 unit,
                 mesh=mesh,
-                reshard_after_forward=None if unit in roots else self._plugin.reshard_after_forward,  # type: ignore[arg-type]
+                reshard_after_forward=None if unit in roots else self._plugin.reshard_after_forward,
                 mp_policy=self._plugin.mixed_precision_policy,
                 offload_policy=self._plugin.cpu_offload or OffloadPolicy(),
                 ignored_params=ignored,

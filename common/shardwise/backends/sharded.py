@@ -312,7 +312,7 @@ def _trial_update(optimizer: Optimizer, group: dict[str, Any], values: Tensor, i
     shared = {
         id(optimizer.state): type(optimizer.state)(dict),
         id(optimizer.param_groups): [group | {"params": parameters, "lr": 0.1}],
-    }  # type: ignore[call-overload]
+    }
     vars(trial).update(copy.deepcopy({key: value for key, value in vars(optimizer).items() if key != "step"}, shared))
     for gradient in values[1:]:
         for parameter, piece in zip(parameters, cut(gradient), strict=True):

@@ -61,7 +61,7 @@ def check_weights(backend: Backend, stored: TensorReader, source: object, wanted
     there = {key[len("model/") :]: tuple(e["shape"]) for key, e in stored.index.items() if key.startswith("model/")}
     for name, parameter in backend.parameters.items():
         if is_lazy(parameter) and name in there:
-            parameter.materialize(there[name])  # type: ignore[attr-defined]
+            parameter.materialize(there[name])
     _follow_lazy_shapes(backend)
     here = backend.shapes | backend.buffer_shapes | {name: tuple(b.shape) for name, b in backend.buffers().items()}
     differences = [

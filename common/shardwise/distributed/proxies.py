@@ -57,7 +57,7 @@ class ParameterProxy(nn.Parameter):
     def _whole(self) -> Tensor:
         return self._owner.whole(self._name)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self._whole().data
 
@@ -70,7 +70,7 @@ class ParameterProxy(nn.Parameter):
             )
         self.data.copy_(value)
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         return self._owner.whole_gradient(self._name)
 
