@@ -1,12 +1,12 @@
-"""Time and extra host memory to save and load the large TFNO, beside Accelerate's save_state. Linux only."""
+"""Time and extra host memory to save and load the large TFNO. Linux only."""
 
 import argparse
 import ctypes
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,8 +14,6 @@ import torch
 
 from measuring import ROOT, accelerate, gibibytes, print_header, print_row, run
 from shardwise import Accelerator
-from shardwise.checkpoints.store import CheckpointStore
-from shardwise.checkpoints.training_state import TrainingState
 from shardwise.config import parse_config
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.models.tfno import TFNO
@@ -45,12 +43,9 @@ def on_each_rank(output: Path) -> None:
     optimizer.step()
     optimizer.zero_grad()
 
-    store, state = CheckpointStore(output / "ours"), TrainingState(accelerator, {})
-    figures = {"Shardwise": [measure(lambda: store.save("step_1_epoch_0", state.write))]}
-    figures["Shardwise"].append(measure(lambda: state.restore(store.newest_whole(), run_was_extended=False)))
-    figures["save_state"] = [measure(lambda: accelerator.save_state(str(output / "stock")))]
-    os.sync()
-    figures["save_state"].append(measure(lambda: accelerator.load_state(str(output / "stock"))))
+    figures = [
+        measure(partial(action, output / "state")) for action in (accelerator.save_state, accelerator.load_state)
+    ]
     if accelerator.is_main_process:
         (output / "summary.json").write_text(json.dumps({"figures": figures}))
     accelerator.end_training()
@@ -65,11 +60,10 @@ def main() -> None:
     if options.output:
         on_each_rank(options.output)
         return
-    print_header("backend", "method", "save, s", "extra GiB a rank", "load, s", "extra GiB a rank")
+    print_header("backend", "save, s", "extra GiB a rank", "load, s", "extra GiB a rank")
     for backend in options.only:
         result = run([*accelerate(backend, options.ranks), __file__]) or sys.exit(1)
-        for method, figures in result["figures"].items():
-            print_row(backend, method, *(cell for s, extra in figures for cell in (f"{s:.1f}", gibibytes(extra))))
+        print_row(backend, *(cell for s, extra in result["figures"] for cell in (f"{s:.1f}", gibibytes(extra))))
 
 
 if __name__ == "__main__":

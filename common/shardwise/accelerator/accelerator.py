@@ -361,7 +361,7 @@ class Accelerator(accelerate.Accelerator):
             self.stepper.defers_reduction = before
 
     @contextmanager
-    def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:  # type: ignore[override]
+    def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:
         """Reduce the gradients of backward passes inside, even under `no_sync`."""
         before, self.stepper.defers_reduction = self.stepper.defers_reduction, False
         try:

@@ -100,7 +100,7 @@ class EMA:
     @torch.no_grad()
     def _exchange(self, values: dict[str, Tensor], keep: bool = True) -> dict[str, Tensor]:
         """Put values into this rank's shards and, with `keep`, return what they held."""
-        held = {}
+        held: dict[Any, Any] = {}
         with self._backend.updating():
             for name, weight in self._weights():
                 if name in values:

@@ -72,7 +72,8 @@ def gather_batch(
         *filter(None, from_each_rank(own if batch is None or batch.samples else None)), strict=True
     )
     is_whole = batch is not None and batch.is_first and batch.is_last
-    parts = batch and _Parts([*rows], [*weights], (batch_size, batch.batch_samples), is_whole and not for_metrics)
+    keeps_repeats = is_whole and not for_metrics
+    parts = _Parts([*rows], [*weights], (batch_size, batch.batch_samples), keeps_repeats) if batch else None
     return _join(values, parts, as_objects)
 
 

@@ -120,7 +120,8 @@ class Stepper:
         """Clip and take an optimizer's step. `step` is its own, and takes a closure."""
         if closure and self.backend.shards_state(optimizer):  # such an optimizer calls it once, first
             with torch.enable_grad():
-                closure, _ = None, closure()
+                closure()
+            closure = None
         self.backend.complete_gradients()
         with self._clock.during("optimizer"):
             if self._clip_norm:

@@ -140,5 +140,5 @@ def _is_penalty(node: Any) -> bool:
 def _reduces_samples(node: Any) -> bool:
     if _kind(node) in (*_LINEAR, *_NONLINEAR) or "BackwardFunction" in node.name():
         return any(map(_reduces_samples, children_of(node)))
-    is_reduction = node.name() in ("SumBackward0", "MeanBackward0") or getattr(node, "_saved_reduction", 0)
-    return bool(is_reduction) and not _is_penalty(node)
+    is_reduction = node.name() in ("SumBackward0", "MeanBackward0") or bool(getattr(node, "_saved_reduction", 0))
+    return is_reduction and not _is_penalty(node)

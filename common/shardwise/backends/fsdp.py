@@ -175,7 +175,7 @@ class FSDP(Sharded):
             kinds = {isinstance(parameter, DTensor) for parameter in group["params"]}
             if "fused" in group and (False in kinds or isinstance(optimizer, torch.optim.SGD)):
                 # DTensor has no rule for SGD's kernel, nor for a list of mixed kinds.
-                group["fused"] = optimizer._step_supports_amp_scaling = False
+                group["fused"] = optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
             if "foreach" in group and len(kinds) > 1:
                 group["foreach"] = False
 

@@ -167,7 +167,7 @@ class Sharded(DDP):
         return tensor is self.trained[name]
 
     def _show_proxies(self) -> None:
-        displaced = []
+        displaced: list[tuple[nn.Module, str, Tensor]] = []
         for module, key, name in self._places:
             if (own := module._parameters[key]) is not (proxy := self.parameters[name]):
                 _put(module, key, proxy)
@@ -234,7 +234,8 @@ class Sharded(DDP):
         return dtype
 
     def whole_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        state, wholes = module.state_dict(keep_vars=True), {}
+        state = module.state_dict(keep_vars=True)
+        wholes: dict[str, Tensor] = {}
         with self.updating():
             for key, value in state.items():
                 if isinstance(value, ParameterProxy):  # one at a time, so that a GPU need not hold them all
@@ -294,7 +295,9 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     try:
         with torch.random.fork_rng(devices=[]):
             return all(
-                torch.allclose(*map(partial(_trial_update, optimizer, group, values), (False, True)), 1e-4, 1e-7)
+                _trial_update(optimizer, group, values, True).allclose(
+                    _trial_update(optimizer, group, values, False), 1e-4, 1e-7
+                )
                 for group in optimizer.param_groups
                 if group["params"]
             )

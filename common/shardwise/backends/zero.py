@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress, count
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -140,10 +140,6 @@ class ZeRO(ZeroEngine):
                 "Move the call into forward or under torch.no_grad()",
             )
         return layer(*args, **kwargs)
-
-    def _refuse(self, what: str, way_out: str = "", others: str = "fsdp.yaml or ddp.yaml") -> NoReturn:
-        advice = f"{way_out}, or use" if way_out else "Use"
-        raise ShardwiseError(f"Under {self.name}, a script cannot {what}. {advice} {others}.")
 
     # What proxies ask
 

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import accelerate
 import torch
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise.backends.base import Shard
 from shardwise.backends.sharded import Sharded, part_of
+from shardwise.errors import ShardwiseError
 from shardwise.launch.deepspeed_config import LOSS_SCALING
 from shardwise.launch.settings import DTYPES
 
@@ -87,6 +88,10 @@ class ZeroEngine(Sharded):
                 self._refuse("give GradScalerKwargs enabled=False, or a backoff_factor other than 1 / growth_factor")
             scaler.cur_scale, scaler.scale_factor = given.init_scale, given.growth_factor
             scaler.scale_window = given.growth_interval
+
+    def _refuse(self, what: str, way_out: str = "", others: str = "fsdp.yaml or ddp.yaml") -> NoReturn:
+        advice = f"{way_out}, or use" if way_out else "Use"
+        raise ShardwiseError(f"Under {self.name}, a script cannot {what}. {advice} {others}.")
 
     def local_parameters(self) -> int:
         if not self.shards_parameters:

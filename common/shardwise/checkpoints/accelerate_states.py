@@ -62,7 +62,7 @@ def _convert(folder: Path, backend: Backend) -> tuple[dict[str, Any], TensorRead
     first, *more = [
         _convert_optimizer(backend, optimizer, zero_optimizer if is_zero else _read_optimizer(folder, n), tensors)
         for n, optimizer in enumerate(backend.optimizers)
-    ] or [None]
+    ] or [None]  # type: ignore[list-item]
 
     states = {}
     for number in range(len(list(folder.glob("scheduler*.bin")))):
@@ -95,7 +95,8 @@ def _convert_optimizer(
     backend: Backend, optimizer: Optimizer, stored: dict[str, Any], tensors: "_InMemory"
 ) -> dict[str, Any]:
     """Convert an optimizer's state dict, which knows its parameters by number or by name."""
-    groups, names = [], {}
+    groups = []
+    names: dict[Any, Any] = {}
     for number, (own, group) in enumerate(zip(backend.group_names[optimizer], optimizer.param_groups, strict=True)):
         # ZeRO leaves frozen groups out.
         saved = next((g for g in stored["param_groups"] if set(g["params"]) & set(own)), None)
@@ -237,8 +238,9 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 def _load(source: Path | io.BytesIO) -> Any:
-    stand_ins = [(_Record, name) for name in _DEEPSPEED_CLASSES]
-    with torch.serialization.safe_globals([*TORCH_SAFE_GLOBALS, *_NUMPY_SCALARS, *stand_ins]):
+    stand_ins: list[Any] = [(_Record, name) for name in _DEEPSPEED_CLASSES]
+    stand_ins += [*TORCH_SAFE_GLOBALS, *_NUMPY_SCALARS]
+    with torch.serialization.safe_globals(stand_ins):
         return torch.load(source, map_location="cpu", weights_only=True)
 
 

@@ -107,7 +107,8 @@ class TrainingState:
             for average in self._averages.values():
                 stack.enter_context(average.suspended())
             write_weights(backend, writer, weights, only_finite)
-        first, *more = [write_optimizer(backend, optimizer, writer) for optimizer in backend.optimizers] or [None]
+        written: list[Any] = [write_optimizer(backend, optimizer, writer) for optimizer in backend.optimizers]
+        first, *more = written or [None]
         averages = {prefix: average.write(writer, prefix) for prefix, average in self._averages.items()}
         return {
             "aliases": backend.aliases,

@@ -72,7 +72,7 @@ def check_weights(backend: Backend, stored: TensorReader, source: object, wanted
     if differences:
         more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
         complaint = f"{source} holds another model: {'; '.join(differences[:3])}{more}."
-        advice = getattr(backend.modules.get(""), "advice_on", lambda _: [])(there)
+        advice: list[str] = getattr(backend.modules.get(""), "advice_on", lambda _: [])(there)
         raise ShardwiseError(" ".join([complaint, *advice]))
 
 

@@ -78,7 +78,7 @@ class Observer:
         for place, tensor in enumerate(tensors_in(data)):
             if tensor.shape[:1] == (batch.samples,):  # by shape, because each rank may pad to its own length
                 sums["rows", place, *tensor.shape[1:]] += batch.samples
-                sums["values", place, *tensor.shape[1:]] += float(
+                sums["values", place, *tensor.shape[1:]] += float(  # type: ignore[assignment]
                     tensor.detach().cpu().add(0.0).abs().double().nansum()
                 )
 
