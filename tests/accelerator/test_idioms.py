@@ -28,7 +28,6 @@ def cells(names, columns):
 
 
 EXCEPTIONS = {cell: ("refused", row[2].strip('"')) for row in rows("Refused") for cell in cells(*row[:2])}
-EXCEPTIONS |= {cell: ("wrong", ", not ") for row in rows("Not caught") for cell in cells(*row[:2])}
 
 
 @pytest.fixture(scope="module")

@@ -186,7 +186,7 @@ def resume_a_stream(Accelerator):
     return train(accelerator, model, optimizer, accelerator.skip_first_batches(loader, 2))
 
 
-@idiom
+@idiom(reference="single")
 def data_set_with_its_own_generator(Accelerator):
     class Noisy(TensorDataset):
         generator = torch.Generator().manual_seed(1)

@@ -53,6 +53,7 @@ from shardwise.launch.settings import DTYPES, PRECISION, STAGES
 from shardwise.models.layers import LayerPlan, LayerStack
 from shardwise.utils.clock import PhaseClock
 from shardwise.utils.host import after_heavy_imports, tune_allocator
+from shardwise.utils.loss_counts import record_counts
 
 if TYPE_CHECKING:
     from shardwise.backends.pipeline import Pipeline
@@ -127,6 +128,7 @@ class Accelerator(accelerate.Accelerator):
         self._waiting_optimizers: list[Optimizer] = []
         if self.num_processes > 1:
             refuse_unprepared_batchnorm(_has_part_of_a_batch)
+            record_counts()
 
     # What has been prepared
 
@@ -499,6 +501,11 @@ class Accelerator(accelerate.Accelerator):
             parts = [part for part in collectives.from_each_rank((values.detach().cpu(), weight)) if part[1]]
             if reduction == "sum":
                 result = torch.stack([part for part, _ in parts]).sum(0, dtype=values.dtype)
+            elif batch is None and self.tracker.was_uneven and not all(part.equal(parts[0][0]) for part, _ in parts):
+                raise ShardwiseError(
+                    "The ranks had unequal parts of a batch, so a mean over the ranks after the loop is not that of "
+                    "one process. Call accelerator.reduce inside the loop, or sum up totals and counts."
+                )
             else:
                 result = sum(part * share for part, share in parts) / torch.tensor(sum(share for _, share in parts))
             return (result if scale == 1 else result * scale).to(values.device)

@@ -13,6 +13,7 @@ from shardwise.distributed import traffic
 from shardwise.distributed.batching import MicroBatch
 from shardwise.distributed.collectives import from_each_rank
 from shardwise.errors import ShardwiseError
+from shardwise.utils.loss_counts import count_of
 
 _IGNORED_LABEL = -100
 _LEAVES_TORCH = {
@@ -80,7 +81,15 @@ def gather_batch(
 def _on_cpu(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _on_cpu(item) for key, item in value.items()}
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    return tree_map_only(Tensor, _copy_with_count, value)
+
+
+def _copy_with_count(tensor: Tensor) -> Tensor:
+    copy: Any = tensor.detach().to("cpu", copy=True)
+    is_scalar = copy.numel() == 1 or (copy.ndim == 1 and bool((copy == copy[:1]).all()))  # perhaps repeated
+    if is_scalar and (count := count_of(copy)) is not None:
+        copy.targets = count  # it is pickled along
+    return copy
 
 
 def _join(values: Sequence[Any], parts: _Parts | None, as_objects: bool) -> Any:
@@ -119,7 +128,9 @@ def _join_tensors(values: Sequence[Tensor], parts: _Parts | None) -> Tensor:
         raise ShardwiseError(f"The ranks gave tensors of shapes {shapes} to gather. Use pad_across_processes first.")
     has_rows = parts is None or [value.shape[:1] for value in values] == [(rows,) for rows in parts.rows]
     if parts and not has_rows and all(value.shape == first.shape for value in values):
-        stacked, weights = torch.stack(list(values)), torch.tensor(parts.weights, dtype=torch.float64)
+        counts = [getattr(value, "targets", None) for value in values]
+        weights = torch.tensor(parts.weights if None in counts else counts, dtype=torch.float64)
+        stacked = torch.stack(list(values))
         if not first.ndim and not first.is_floating_point():
             if first.dtype == torch.bool and len(values) > 1:
                 return stacked

@@ -32,6 +32,8 @@ class BatchTracker:
         self.input_rows = 1
         self.gave_dummies = False
         """Whether the latest pass through a loader gave any rank a dummy batch."""
+        self.was_uneven = False
+        """Whether that pass had a batch that the ranks did not divide."""
         self.on_yield: Callable[[MicroBatch], None] = lambda _: None
         self.on_leave: Callable[[], None] = lambda: None
         self._by_storage: WeakKeyDictionary[torch.UntypedStorage, MicroBatch] = WeakKeyDictionary()
@@ -47,6 +49,7 @@ class BatchTracker:
         """Note what a loader is about to yield."""
         loader = micro_batch.key[0]
         self.gave_dummies = micro_batch.has_dummies or (self.gave_dummies and loader in self._open)
+        self.was_uneven = micro_batch.batch_samples % ranks() > 0 or (self.was_uneven and loader in self._open)
         if self._open.pop(loader, None) is None:
             self._recent.pop(loader, None)
         elif loader in self._recent or loader in self._unused:

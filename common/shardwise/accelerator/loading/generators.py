@@ -1,4 +1,4 @@
-"""Finds, saves and restores the random generators that a script gave its sampler, collate function or stream."""
+"""Finds, saves and restores the random generators that a script gave its sampler, data set or collate function."""
 
 import inspect
 import random
@@ -66,6 +66,15 @@ def _listed(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _listed(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
 
 
 def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:

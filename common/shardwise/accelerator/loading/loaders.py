@@ -22,7 +22,7 @@ from torch.utils.data import (
 )
 
 from shardwise.accelerator.loading.collating import Collator, digest
-from shardwise.accelerator.loading.generators import find_generators
+from shardwise.accelerator.loading.generators import find_generators, get_states, reseed, set_states
 from shardwise.accelerator.loading.passes import Batches, PreparedLoader, marking_last, places_of
 from shardwise.accelerator.loading.sorting import Sorting
 from shardwise.accelerator.loading.streams import StreamLoader
@@ -240,6 +240,7 @@ class _Reader:
         is_table = hasattr(dataset, "with_format") and dataset.format["type"] != "custom"
         self._collator = Collator(collate, collate is default_collate and (is_table or not self._reads_many))
         self._seeds: tuple[int | str, ...] = ()
+        self._generators = find_generators(dataset=dataset)
 
     def __getitem__(self, request: _Request) -> Any:
         if request.seeds != self._seeds:
@@ -257,10 +258,22 @@ class _Reader:
                 if place not in samples:
                     keys = [int(batch[place])] if request.seeds_by_index else [request.number, place]
                     seed_host(derive_seed(*request.seeds, *keys))
-                    samples[place] = self._dataset[batch[place]]
+                    samples[place] = self._read(batch[place], *request.seeds, *keys)
             if not self._collator.is_row_wise:
                 seed_host(seed)
             return [samples[place] for place in places]
 
         with forked_rng():
             return self._collator.part(read, len(batch), request.places, seed)
+
+    def _read(self, index: Any, *keys: int | str) -> Any:
+        """Seed the data set's own generators for one sample, and leave them as they were: a sampler may share one."""
+        if not self._generators:
+            return self._dataset[index]
+        states = get_states(self._generators)
+        for path, generator in self._generators.items():
+            reseed(generator, derive_seed(*keys, path))
+        try:
+            return self._dataset[index]
+        finally:
+            set_states(self._generators, states)
