@@ -225,3 +225,49 @@ def weighted_mean_with_epsilon(Accelerator):
         return (F.cross_entropy(scores, y, reduction="none") * CLASS_WEIGHTS[y]).sum() / (CLASS_WEIGHTS[y].sum() + 1e-8)
 
     return fit_with(Accelerator(), loss)
+
+
+@idiom
+def term_for_each_sample(Accelerator):
+    def loss(scores, labels):
+        return sum(F.cross_entropy(*pair) for pair in zip(scores, labels, strict=True)) / len(scores)
+
+    return fit_tagger(Accelerator(), loss)
+
+
+@idiom
+def many_decaying_terms(Accelerator):
+    def loss(scores, labels):
+        total = first = F.cross_entropy(scores.transpose(1, 2), labels)
+        for number in range(30):
+            total = 0.9 * total + 0.1 * F.cross_entropy(scores.transpose(1, 2) / (1 + number), labels)
+        return total + 0.3 * first
+
+    return fit_tagger(Accelerator(), loss)
+
+
+@idiom
+def compiled_language_model(Accelerator):
+    accelerator = Accelerator()
+    model, optimizer, loader = prepared(accelerator, tagger(), loader=text_batches())
+    loss = torch.compile(F.cross_entropy, backend="aot_eager", dynamic=True)
+    for batch in loader:
+        step(accelerator, optimizer, loss(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten()))
+    return model(torch.arange(3))
+
+
+@idiom
+def flattened_sum(Accelerator):
+    return fit_tagger(Accelerator(), lambda scores, labels: token_losses(scores, labels).flatten().sum())
+
+
+@idiom
+def norm_of_the_errors(Accelerator):
+    return fit_with(Accelerator(), lambda scores, y: torch.norm(scores - y[:, None]))
+
+
+@idiom
+def term_on_some_ranks(Accelerator):
+    return fit_with(
+        Accelerator(), lambda scores, y: F.cross_entropy(scores, y) + (scores[y == 0].mean() if (y == 0).any() else 0)
+    )

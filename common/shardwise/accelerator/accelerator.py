@@ -211,8 +211,9 @@ class Accelerator(accelerate.Accelerator):
             if self.syncs_batchnorm and is_shared:
                 synchronise_batchnorm(model, self._forward_counts, self.clock)
             patch_local_batchnorm(model)
-            model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
-            self.streams.attach(model)
+            if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+                model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+                self.streams.attach(model)
             if self._compile is not None:
                 compile_blocks(model, self._compile)
             if self.recomputes:

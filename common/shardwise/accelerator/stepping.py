@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from math import isclose
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from shardwise.accelerator.loading.sorting import Sorting
 from shardwise.accelerator.tracking import BatchTracker
 from shardwise.accelerator.weighting import LossWeights, Reduction
 from shardwise.backends.base import Backend, parameters_of
-from shardwise.distributed import rendezvous, traffic
+from shardwise.distributed import traffic
 from shardwise.distributed.batching import MicroBatch
 from shardwise.distributed.collectives import from_each_rank, ranks
 from shardwise.errors import ShardwiseError
@@ -45,7 +46,7 @@ class Stepper:
     ) -> None:
         self.backend, self.tracker, self.state = backend, tracker, state
         self._clock, self._sorting, self._clip_norm = clock, sorting, clip_norm
-        self.weights = LossWeights()
+        self.weights = LossWeights(lambda: backend.accelerator.metric_weight())
         self.loss_share = torch.zeros(())
         """This rank's part of the latest step's loss: summed over the ranks, it is that loss."""
         self.local_buffers: set[str] = set()
@@ -80,8 +81,6 @@ class Stepper:
                 "The script takes a backward pass after an optimizer step on the same batch, as a GAN does. Earlier "
                 "micro-batches would have seen the old weights, so leave the micro-batch size out."
             )
-        if batch and self.ends_step and ranks() > 1:
-            _require_same_batch(batch)
         weighing: AbstractContextManager[Any] = nullcontext((1.0, 1.0))
         if batch and batch.unit:
             weighing = nullcontext((batch.unit.share, batch.share))
@@ -102,7 +101,7 @@ class Stepper:
         self._is_mid_batch, self._is_accumulating = not self.ends_batch, not self.state.sync_gradients
 
     def _note_loss(self, loss: Tensor, factor: Tensor | float, batch: MicroBatch | None) -> None:
-        value = loss.detach().float().reshape(()) * (factor / self.state.num_steps)
+        value = loss.detach().float().sum() * (factor / self.state.num_steps)
         # A mean over no targets is NaN, and counts for nothing.
         self._latest_loss = value.where(factor > 0, 0) if isinstance(factor, Tensor) else value
         is_new_step = bool(self._closed_by) and (batch is None or self._closed_by[0] is not batch)
@@ -188,16 +187,6 @@ class Stepper:
             _refuse_unprepared(optimizer, "on parameters of no prepared model")
 
 
-def _require_same_batch(batch: MicroBatch) -> None:
-    number = batch.key[2]
-    rendezvous.add_up_on_host(sums := torch.tensor([number, number**2], device="cpu"))
-    if sums.tolist() != [number * ranks(), number**2 * ranks()]:
-        raise ShardwiseError(
-            "The ranks have skipped different batches, as when each looks at its own part of a loss. Decide from a "
-            "gathered value, or with accelerator.set_trigger and check_trigger."
-        )
-
-
 @cache
 def _warn_of_lost_batches() -> None:
     logger.warning(
@@ -261,6 +250,10 @@ class PreparedOptimizer(AcceleratedOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._require_whole("load_state_dict")
         super().load_state_dict(state_dict)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._require_whole("state_dict")
+        return itemgetter(0), ((self.optimizer,),)
 
     def _require_whole(self, call: str) -> None:
         self._finish_preparing()

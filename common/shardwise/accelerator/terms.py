@@ -11,20 +11,25 @@ from shardwise.utils.autograd import children_of
 
 _MEAN, _SUM = 1, 2  # torch's codes for a loss function's reduction
 _LINEAR = ("Add", "Sub", "Rsub", "Neg", "Mul", "Div", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias")
-_NONLINEAR = ("Sqrt", "Rsqrt", "Log", "Log1p", "Log10", "Log2", "Exp", "Pow", "Reciprocal")
+_NONLINEAR = ("Sqrt", "Rsqrt", "Log", "Log1P", "Log10", "Log2", "Exp", "Pow", "Reciprocal")
+_STATISTICS = ("LinalgVectorNorm", "Std", "Var", "Max", "Min", "Median")
 _SELECTING = {"Index", "MaskedSelect", "IndexSelect"}
 _MASKING = {*_SELECTING, "Mul", "Where", "MaskedFill", "NllLoss", "NllLoss2D"}
 _ON_WEIGHTS = {
     *_LINEAR,
     *_NONLINEAR,
+    *_STATISTICS,
     "Abs",
     "Sum",
     "Mean",
     "Stack",
     "Cat",
-    "LinalgVectorNorm",
-    "torch::autograd::AccumulateGrad",
+    "Mm",
+    "T",
+    "Permute",
+    "Transpose",
 }
+_ON_WEIGHTS.add("torch::autograd::AccumulateGrad")
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Terms:
     others: int = 0
     couples_samples: bool = False
     """Whether a term is no linear function of the means and sums in it."""
+    is_compiled: bool = False
+    """Whether a term comes out of compiled code, which hides what it is."""
 
     @property
     def has_means(self) -> bool:
@@ -72,13 +79,28 @@ class Terms:
         """The sums that are loss functions with reduction="sum"."""
         return [node for node in self.sums if _kind(node) != "Sum"]
 
-    def collect(self, node: Any, scale: float = 1.0) -> "Terms":
+    def has_sum_over(self, rows: int) -> bool:
+        """Return whether a sum may run over the samples. One of means, as over a vector of them, need not."""
+        return any(_shape_of(node)[:1] == (rows,) or "Mean" not in _kinds_below(node, 4) for node in self.sums)
+
+    def is_one_for_each(self, rows: int) -> bool:
+        """Return whether the counted terms come from a loop over the samples."""
+        nodes = [node for node, _ in self.counted] + [node for term in self.quotients for node in term.sums]
+        return len(nodes) == rows and all(_takes_a_row(node, 4) for node in nodes)
+
+    def collect(self, root: Any, scale: float = 1.0) -> "Terms":
+        nodes = [root]
+        while nodes:
+            if _only_passes_on(node := nodes.pop()):
+                nodes += reversed(children_of(node))
+            else:
+                self._collect_term(node, scale)
+        return self
+
+    def _collect_term(self, node: Any, scale: float) -> None:
         kind, children = _kind(node), children_of(node)
         reduction = getattr(node, "_saved_reduction", _MEAN if node.name() == "MeanBackward0" else None)
-        if _only_passes_on(node):
-            for child in children:
-                self.collect(child, scale)
-        elif kind in ("Mul", "Div"):
+        if kind in ("Mul", "Div"):
             self._collect_product(node, scale)
         elif kind.startswith("NllLoss") and reduction == _MEAN:
             self.counted.append((node, node._saved_total_weight))
@@ -88,8 +110,9 @@ class Terms:
             self.sums.append(node)
         else:
             self.others += 1
+            self.is_compiled |= kind == "CompiledFunction"
             self.couples_samples |= kind in _NONLINEAR and _reduces_samples(children[0])
-        return self
+            self.couples_samples |= kind in _STATISTICS and not all(map(_is_penalty, children))
 
     def _collect_product(self, node: Any, scale: float) -> None:
         left, right = (*(child for child, _ in node.next_functions), None)[:2]
@@ -99,11 +122,12 @@ class Terms:
             return
         inner = right if left is None else left
         number = torch.as_tensor(node._saved_self if left is None else node._saved_other)
-        below = Terms().collect(inner)
+        below = Terms().collect(inner, scale * float(number) if _kind(node) == "Mul" and number.is_cpu else scale)
         if below.sums and not below.has_means and (_kind(node) == "Div" or below.summed_losses):
             self.quotients.append(Quotient(node, number if _kind(node) == "Div" else 1 / number, below.sums, scale))
-        else:
-            self.collect(inner, scale * float(number) if _kind(node) == "Mul" and number.is_cpu else scale)
+            return
+        for name, found in vars(below).items():
+            setattr(self, name, found | getattr(self, name) if isinstance(found, bool) else getattr(self, name) + found)
 
 
 def _kind(node: Any) -> str:
@@ -130,6 +154,12 @@ def _shape_of(node: Any) -> tuple[int, ...]:
 def _kinds_below(node: Any, depth: int) -> set[str]:
     children = children_of(node) if depth else []
     return {kind for child in children for kind in (_kind(child), *_kinds_below(child, depth - 1))}
+
+
+def _takes_a_row(node: Any, depth: int) -> bool:
+    if _kind(node) in ("Unbind", "Select"):
+        return node._saved_dim == 0
+    return depth > 0 and any(_takes_a_row(child, depth - 1) for child in children_of(node))
 
 
 def _is_penalty(node: Any) -> bool:

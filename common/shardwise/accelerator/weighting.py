@@ -4,7 +4,7 @@ A mean over samples weighs as much as its samples. The autograd graph shows the 
 else, such as the tokens that `cross_entropy` does not ignore, and each of those weighs as much as its own count.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import isclose
 from typing import Any, Literal, NamedTuple
@@ -13,24 +13,25 @@ import torch
 from torch import Tensor
 
 from shardwise.accelerator.terms import Quotient, Terms
-from shardwise.distributed import traffic
+from shardwise.distributed import rendezvous, traffic
 from shardwise.distributed.batching import MicroBatch
 from shardwise.distributed.collectives import from_each_rank, ranks
 from shardwise.errors import ShardwiseError
 
 Reduction = Literal["mean", "sum"] | None
 
-_MOST_TERMS = 15
 _UNCLEAR = (
     "The loss has a sum in it, so it is unclear how the ranks' losses make up the batch's. Say which it is: "
-    'accelerator.backward(loss, reduction="sum") if it grows with the batch, or else reduction="mean".'
+    'accelerator.backward(loss, reduction="sum") if it grows with the batch, or else count=n, with the number of '
+    "samples or targets that this rank's loss is a mean over."
 )
 
 
 class LossWeights:
     """All ranks call `weigh` for each backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, targets: Callable[[], Tensor | int]) -> None:
+        self._targets = targets
         self.is_gathered = False
         """Whether the coming loss has the whole batch's rows, through `gather_with_grad`."""
         self._first_round: list[float] = []
@@ -47,17 +48,21 @@ class LossWeights:
         is_real, terms = batch is None or batch.samples > 0, Terms()
         if loss.grad_fn and count is None and reduction != "sum" and not (batch and batch.counts_targets):
             terms.collect(loss.grad_fn)
+        if batch and _agree_on_terms(terms, batch):
+            terms = Terms(others=1)
+        if terms.is_compiled and not (terms.counted or terms.quotients or self.is_gathered):
+            count = self._targets()
         guesses, self.is_gathered = reduction is None and not self.is_gathered, False
         if reduction == "sum" or (guesses and batch and _is_sum_over_samples(terms, batch)):
             yield float(is_real), float(is_real)
         elif count is not None or batch is None:
             (share,) = self._shares([torch.as_tensor(rows if count is None else count)], batch, loss.device)
             yield share, share
-        elif not 0 < len(terms.counted) + len(terms.quotients) <= _MOST_TERMS:
+        elif not (terms.counted or terms.quotients):
             yield batch.share, batch.share
         else:
             factors = self._factors(terms, batch, loss.device, guesses)
-            handles = [_scale_gradient(node, factor / (batch.share or 1)) for node, factor in factors]
+            handles = [_scale_gradient(node, factor / (batch.share or 1)) for node, factor in dict(factors).items()]
             try:
                 yield batch.share, batch.share if terms.others else factors[0][1]
             finally:
@@ -91,7 +96,7 @@ class LossWeights:
 
     def _shares(self, counts: list[Tensor], batch: MicroBatch | None, device: torch.device) -> Tensor:
         """Return this rank's part of each count."""
-        own = torch.zeros(_MOST_TERMS + 1, device=device)
+        own = torch.zeros(len(counts) + 1, device=device)
         if batch is None or batch.samples:
             for place, count in enumerate(counts):
                 own[place].copy_(count.detach().reshape(()), non_blocking=True)
@@ -115,6 +120,27 @@ class LossWeights:
                     "weights, so a micro-batch's weight is unknown until its batch has ended. Leave the micro-batch "
                     "size out and use gradient_accumulation_steps, or give the data set `targets_per_sample`."
                 )
+
+
+def _agree_on_terms(terms: Terms, batch: MicroBatch) -> bool:
+    """Refuse losses that the ranks cannot weigh together. Return whether each has a term for each of its samples."""
+    numbers = [batch.key[2], len(terms.counted) + len(terms.quotients)]
+    own = [*numbers, *(number**2 for number in numbers), terms.is_one_for_each(len(batch.indices))]
+    rendezvous.add_up_on_host(sums := torch.tensor(own, device="cpu"))
+    agree = [total == number * ranks() for total, number in zip(sums.tolist(), own, strict=True)]
+    if not (agree[0] and agree[2]):
+        raise ShardwiseError(
+            "The ranks have skipped different batches, as when each looks at its own part of a loss. Decide from a "
+            "gathered value, or with accelerator.set_trigger and check_trigger."
+        )
+    if sums[-1] == ranks():
+        return True
+    if not (agree[1] and agree[3]):
+        raise ShardwiseError(
+            "The loss has other terms on each rank, as under `if mask.any()`. Compute every term on every rank, since "
+            "a mean over nothing counts for nothing, or pass count= to accelerator.backward."
+        )
+    return False
 
 
 class _Evidence(NamedTuple):
@@ -147,13 +173,13 @@ def _is_constant(term: Quotient, parts: list[_Evidence], batch: MicroBatch) -> b
 def _is_sum_over_samples(terms: Terms, batch: MicroBatch) -> bool:
     if terms.couples_samples:
         raise ShardwiseError(
-            "The loss is a function of means or sums over the batch, as a root mean square or a Dice loss is, so the "
+            "The loss is a function of means or sums over the batch, as a norm, a root mean square or Dice is, so the "
             "ranks' losses do not make up the batch's. Compute it from accelerator.gather_with_grad's rows, or accept "
             'the mean of the ranks\' losses with accelerator.backward(loss, reduction="mean").'
         )
     if terms.summed_losses and not terms.has_means:
         return True
-    if terms.summed_losses or any(len(batch.indices) in node._saved_self_sym_sizes[:1] for node in terms.sums):
+    if terms.summed_losses or terms.has_sum_over(len(batch.indices)):
         raise ShardwiseError(_UNCLEAR)
     return False
 

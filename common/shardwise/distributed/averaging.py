@@ -25,6 +25,8 @@ class GradientAverager:
     rank has used keeps `grad` None, as on one process.
     """
 
+    _in_backward = False  # of the class: parameters that are prepared again keep an earlier instance's hooks
+
     def __init__(self) -> None:
         self._parameters: dict[str, Tensor] = {}
         self._trained: dict[str, Tensor] = {}
@@ -32,7 +34,7 @@ class GradientAverager:
         self._bucket_of: dict[Tensor, int] = {}
         self._hooked: set[Tensor] = set()
         self._sparse: set[Tensor] = set()
-        self._in_backward = self._overlaps = False
+        self._overlaps = False
 
     def follow(
         self, parameters: Mapping[str, Tensor], sparse: Iterable[Tensor], reducer: Reducer, accelerator: Any
@@ -42,6 +44,8 @@ class GradientAverager:
         self._device = accelerator.device
         self._sparse.update(sparse)
         self._plan_buckets()
+        if self._buckets and not traffic.uses_shared_memory():  # not first in a hook, which ranks reach apart
+            dist.all_reduce(torch.zeros(1, device=self._device), group=_own_group(dist.group.WORLD))
 
     def _plan_buckets(self) -> None:
         trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
@@ -70,11 +74,11 @@ class GradientAverager:
         self._sent: list[Callable[[], object]] = []
         self._missing: dict[Tensor, Tensor] = {}
         in_buckets = synchronise and not self._reducer.needs_whole_gradient()
-        self._in_backward, self._overlaps = True, in_buckets and not traffic.uses_shared_memory()
+        GradientAverager._in_backward, self._overlaps = True, in_buckets and not traffic.uses_shared_memory()
         try:
             yield
         finally:
-            self._in_backward = self._overlaps = False
+            GradientAverager._in_backward = self._overlaps = False
         if not synchronise:
             return
         with self._clock.during("communication"), torch.no_grad():

@@ -47,6 +47,7 @@ def _members(value: Any) -> Iterator[tuple[Any, Any]]:
             yield from value.items() if isinstance(value, dict) else enumerate(value)
     elif not isinstance(value, type | ModuleType):
         yield from getattr(value, "__dict__", {}).items()
+        yield from ((name, member) for name, member in vars(type(value)).items() if isinstance(member, _KINDS))
 
 
 def get_states(generators: Mapping[str, Any]) -> dict[str, Any]:

@@ -240,7 +240,7 @@ class _Reader:
         is_table = hasattr(dataset, "with_format") and dataset.format["type"] != "custom"
         self._collator = Collator(collate, collate is default_collate and (is_table or not self._reads_many))
         self._seeds: tuple[int | str, ...] = ()
-        self._generators = find_generators(dataset=dataset)
+        self._generators = find_generators(dataset=dataset, code=type(dataset).__getitem__)
 
     def __getitem__(self, request: _Request) -> Any:
         if request.seeds != self._seeds:
