@@ -38,6 +38,7 @@ def one_degree() -> None:
     recipe = [
         "recipes/graphcast.py",
         "--config=recipes/configs/graphcast/1deg.yaml",
+        *("--activation_checkpointing=true", "--mixed_precision=null"),
         f"--data.path={noise_file(181, 8)}",
     ]
     result = run([sys.executable, *recipe, "--batch_size=1", "--data.workers=0", "--stop_at_step=1"]) or sys.exit(1)

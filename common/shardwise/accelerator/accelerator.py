@@ -56,6 +56,7 @@ from shardwise.launch.settings import DTYPES, PRECISION, STAGES
 from shardwise.models.layers import LayerPlan, LayerStack
 from shardwise.utils.clock import PhaseClock
 from shardwise.utils.host import after_heavy_imports, tune_allocator
+from shardwise.utils.loss_counts import record_counts
 
 if TYPE_CHECKING:
     from shardwise.backends.pipeline import Pipeline
@@ -133,6 +134,7 @@ class Accelerator(accelerate.Accelerator):
         self._waiting_optimizers: list[Optimizer] = []
         if self.num_processes > 1:
             refuse_unprepared_batchnorm(_has_part_of_a_batch)
+            record_counts()
         self._capture: Capture | None = None
         if self.device.type == "cuda":
             set_tf32(options.tf32)
@@ -244,8 +246,9 @@ class Accelerator(accelerate.Accelerator):
             if self.syncs_batchnorm and is_shared:
                 synchronise_batchnorm(model, self._forward_counts, self.clock)
             patch_local_batchnorm(model)
-            model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
-            self.streams.attach(model)
+            if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+                model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+                self.streams.attach(model)
             if self._compile is not None:
                 compile_blocks(model, self._compile)
             if self.recomputes:
@@ -399,7 +402,7 @@ class Accelerator(accelerate.Accelerator):
             self.stepper.defers_reduction = before
 
     @contextmanager
-    def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:  # type: ignore[override]
+    def trigger_sync_in_backward(self, model: nn.Module) -> Iterator[None]:
         """Reduce the gradients of backward passes inside, even under `no_sync`."""
         before, self.stepper.defers_reduction = self.stepper.defers_reduction, False
         try:
@@ -551,6 +554,11 @@ class Accelerator(accelerate.Accelerator):
             parts = [part for part in collectives.from_each_rank((values.detach().cpu(), weight)) if part[1]]
             if reduction == "sum":
                 result = torch.stack([part for part, _ in parts]).sum(0, dtype=values.dtype)
+            elif batch is None and self.tracker.was_uneven and not all(part.equal(parts[0][0]) for part, _ in parts):
+                raise ShardwiseError(
+                    "The ranks had unequal parts of a batch, so a mean over the ranks after the loop is not that of "
+                    "one process. Call accelerator.reduce inside the loop, or sum up totals and counts."
+                )
             else:
                 result = sum(part * share for part, share in parts) / torch.tensor(sum(share for _, share in parts))
             return (result if scale == 1 else result * scale).to(values.device)

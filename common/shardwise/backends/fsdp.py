@@ -99,7 +99,7 @@ class FSDP(Sharded):
             fully_shard(
                 unit,
                 mesh=mesh,
-                reshard_after_forward=None if unit in roots else self._plugin.reshard_after_forward,  # type: ignore[arg-type]
+                reshard_after_forward=None if unit in roots else self._plugin.reshard_after_forward,
                 mp_policy=self._plugin.mixed_precision_policy,
                 offload_policy=self._plugin.cpu_offload or OffloadPolicy(),
                 ignored_params=ignored,
@@ -158,6 +158,9 @@ class FSDP(Sharded):
         self._unsharded.pop(name, None)
         self.refresh_weights()  # FSDP looks at it when it gathers
 
+    def _is_own(self, name: str, tensor: Tensor | None) -> bool:
+        return tensor is self._unsharded.get(name, self.trained[name]) or super()._is_own(name, tensor)
+
     def _is_needed_in_module(self, own: Tensor) -> bool:
         return not isinstance(own, DTensor)
 
@@ -172,7 +175,7 @@ class FSDP(Sharded):
             kinds = {isinstance(parameter, DTensor) for parameter in group["params"]}
             if "fused" in group and (False in kinds or isinstance(optimizer, torch.optim.SGD)):
                 # DTensor has no rule for SGD's kernel, nor for a list of mixed kinds.
-                group["fused"] = optimizer._step_supports_amp_scaling = False
+                group["fused"] = optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
             if "foreach" in group and len(kinds) > 1:
                 group["foreach"] = False
 

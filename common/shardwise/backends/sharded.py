@@ -20,7 +20,6 @@ from shardwise.distributed import rendezvous, traffic
 from shardwise.distributed.averaging import refuse_plain_backward
 from shardwise.distributed.proxies import ParameterProxy
 from shardwise.errors import ShardwiseError
-from shardwise.utils.autograd import leaves_of as leaves_of
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
 
@@ -144,7 +143,7 @@ class Sharded(DDP):
             yield
             return
         for module, key, name in self._places:
-            if module._parameters.get(key) is not self.parameters[name]:
+            if (held := module._parameters.get(key)) is not self.parameters[name] and not self._is_own(name, held):
                 raise ShardwiseError(
                     f"The script has replaced or removed {name}, as pruning does, after {self.name} took it over. "
                     "Do that before accelerator.prepare, or use ddp.yaml."
@@ -163,8 +162,12 @@ class Sharded(DDP):
             self.is_updating = False
             self._show_proxies()
 
+    def _is_own(self, name: str, tensor: Tensor | None) -> bool:
+        """Return whether a tensor is the backend's, which its hooks leave in a module after torch.autograd.grad."""
+        return tensor is self.trained[name]
+
     def _show_proxies(self) -> None:
-        displaced = []
+        displaced: list[tuple[nn.Module, str, Tensor]] = []
         for module, key, name in self._places:
             if (own := module._parameters[key]) is not (proxy := self.parameters[name]):
                 _put(module, key, proxy)
@@ -231,7 +234,8 @@ class Sharded(DDP):
         return dtype
 
     def whole_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        state, wholes = module.state_dict(keep_vars=True), {}
+        state = module.state_dict(keep_vars=True)
+        wholes: dict[str, Tensor] = {}
         with self.updating():
             for key, value in state.items():
                 if isinstance(value, ParameterProxy):  # one at a time, so that a GPU need not hold them all
@@ -291,7 +295,9 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     try:
         with torch.random.fork_rng(devices=[]):
             return all(
-                torch.allclose(*map(partial(_trial_update, optimizer, group, values), (False, True)), 1e-4, 1e-7)
+                _trial_update(optimizer, group, values, True).allclose(
+                    _trial_update(optimizer, group, values, False), 1e-4, 1e-7
+                )
                 for group in optimizer.param_groups
                 if group["params"]
             )
@@ -309,7 +315,7 @@ def _trial_update(optimizer: Optimizer, group: dict[str, Any], values: Tensor, i
     shared = {
         id(optimizer.state): type(optimizer.state)(dict),
         id(optimizer.param_groups): [group | {"params": parameters, "lr": 0.1}],
-    }  # type: ignore[call-overload]
+    }
     vars(trial).update(copy.deepcopy({key: value for key, value in vars(optimizer).items() if key != "step"}, shared))
     for gradient in values[1:]:
         for parameter, piece in zip(parameters, cut(gradient), strict=True):

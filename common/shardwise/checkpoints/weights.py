@@ -61,7 +61,7 @@ def check_weights(backend: Backend, stored: TensorReader, source: object, wanted
     there = {key[len("model/") :]: tuple(e["shape"]) for key, e in stored.index.items() if key.startswith("model/")}
     for name, parameter in backend.parameters.items():
         if is_lazy(parameter) and name in there:
-            parameter.materialize(there[name])  # type: ignore[attr-defined]
+            parameter.materialize(there[name])
     _follow_lazy_shapes(backend)
     here = backend.shapes | backend.buffer_shapes | {name: tuple(b.shape) for name, b in backend.buffers().items()}
     differences = [
@@ -72,7 +72,7 @@ def check_weights(backend: Backend, stored: TensorReader, source: object, wanted
     if differences:
         more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
         complaint = f"{source} holds another model: {'; '.join(differences[:3])}{more}."
-        advice = getattr(backend.modules.get(""), "advice_on", lambda _: [])(there)
+        advice: list[str] = getattr(backend.modules.get(""), "advice_on", lambda _: [])(there)
         raise ShardwiseError(" ".join([complaint, *advice]))
 
 
