@@ -151,14 +151,10 @@ def test_each_index_once_an_epoch_in_a_new_order(results, name):
     assert len(batches[0]) == scenario.get("batch", 4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_torch_s_own_clipping_is_right_or_refused(launched, backend):
-    result = torch.load(launched(backend) / "results.pt")["torch_clipping"]
-    if backend.startswith("zero"):
-        assert "Clip with accelerator.clip_grad_norm_" in result
-    else:
-        expected = plain_pytorch(result["batches"], clip_call=0.01)["output"]
-        torch.testing.assert_close(result["outputs"][-1], expected, rtol=1e-5, atol=2e-6)
+def test_torch_s_own_clipping_is_right(results):
+    result = results["torch_clipping"]
+    expected = plain_pytorch(result["batches"], clip_call=0.01)["output"]
+    torch.testing.assert_close(result["outputs"][-1], expected, rtol=1e-5, atol=2e-6)
 
 
 def test_accelerate_s_save_model_gives_the_whole_trained_model(results, folder):

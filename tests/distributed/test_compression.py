@@ -18,6 +18,7 @@ from launching import (
     succeed,
     summary,
 )
+from shardwise.checkpoints.store import Checkpoint
 from shardwise.distributed.compression import COMPRESSIONS
 from shardwise.distributed.powersgd import PowerSGD
 
@@ -138,7 +139,9 @@ def test_powersgd_with_a_loss_scale_tied_weights_and_zero_gradients(folder):
 
 def test_constant_buffers_are_not_sent(folder):
     result = summary(folder / "graphcast")
-    assert result["bytes_sent_per_step"] == pytest.approx(2 * result["parameters"], rel=0.01)
+    newest = Checkpoint.open(max((folder / "graphcast/checkpoints").glob("step_*")))
+    flags = 4 * len(newest.manifest["optimizer"]["counters"])  # one for each parameter: whether a rank used it
+    assert result["bytes_sent_per_step"] == pytest.approx(2 * result["parameters"] + flags, rel=0.01)
 
 
 def test_refusals(folder):

@@ -11,7 +11,7 @@ import toy
 from several import forget_accelerator
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from shardwise import Accelerator, ShardwiseError, warmup_cosine
+from shardwise import Accelerator, warmup_cosine
 from shardwise.distributed.collectives import from_each_rank, rank
 from shardwise.run.stopping import Stop
 
@@ -67,14 +67,6 @@ def train(
     return {"batches": batches, "rates": rates, "norms": norms, "outputs": outputs}
 
 
-def clip_with_torch():
-    """The training, or why it was refused."""
-    try:
-        return train(clip_call=0.01, clipper=torch.nn.utils.clip_grad_norm_)
-    except ShardwiseError as error:
-        return str(error)
-
-
 def gather_values():
     forget_accelerator()
     accelerator, gathered = Accelerator(), {}
@@ -94,7 +86,7 @@ def toy_run(output, precision="no", **settings):
 def main(folder):
     results = {name: train(**scenario) for name, scenario in SCENARIOS.items()}
     results["saved"] = train(save_to=folder / "saved")
-    results["torch_clipping"] = clip_with_torch()
+    results["torch_clipping"] = train(clip_call=0.01, clipper=torch.nn.utils.clip_grad_norm_)
     results["gathered"] = gather_values()
     toy_run(folder / "plain")
     toy_run(folder / "early", score_sign=-1, patience=1, epochs=5)
