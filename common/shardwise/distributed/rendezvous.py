@@ -74,7 +74,8 @@ def _round(request: int, place: int, flag: bool) -> tuple[list[list[int]], dict[
 
 def add_up_on_host(tensor: torch.Tensor) -> None:
     """Sum a CPU tensor over the ranks, without waiting for a GPU."""
-    traffic.all_reduce(tensor, group=None if dist.get_backend() == "gloo" else _host_group(dist.group.WORLD))
+    if ranks() > 1:
+        traffic.all_reduce(tensor, group=None if dist.get_backend() == "gloo" else _host_group(dist.group.WORLD))
 
 
 @cache
