@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from kernel_checks import handwritten_steps
 from shardwise.kernels import plain_kernels
-from shardwise.kernels.graph import EdgeEnds, Gathered, add_silu, edge_ends, linear_norm, linear_norm_sum, operators
+from shardwise.kernels.graph import operators
 from shardwise.kernels.graph.checking import checked
+from shardwise.kernels.graph.steps import EdgeEnds, Gathered, add_silu, edge_ends, linear_norm, linear_norm_sum
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 FUSED = {"AddSiLU", "Norm", "NormSum"}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.chunks import chunk_count, in_chunks, recomputed, recomputing_once
-from shardwise.kernels.graph import EdgeEnds, Gathered, add_silu, edge_ends, linear_norm, linear_norm_sum
+from shardwise.kernels.graph.steps import EdgeEnds, Gathered, add_silu, edge_ends, linear_norm, linear_norm_sum
 from shardwise.kernels.linear import linear
 from shardwise.models.graphcast.graphs import EDGE_FEATURES, NODE_FEATURES, Graphs
 from shardwise.options.models import GraphCastConfig
