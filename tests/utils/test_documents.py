@@ -124,4 +124,5 @@ def test_compare_calls_such_a_record_damaged(name, kind, tmp_path):
     stored = ROOT / "tests/stored/format1-tfno"
     shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     (tmp_path / "run" / name).write_text(f'{{"lr": {HOSTILE[kind][0]}}}')
-    assert f"{name} is damaged" in " ".join(compare_runs([stored, tmp_path / "run"]).split())
+    unwrapped = "".join(compare_runs([stored, tmp_path / "run"]).split())  # a long path may be cut anywhere
+    assert f"{name}isdamaged" in unwrapped
