@@ -166,12 +166,13 @@ class Backend:
         with self.updating(), torch.no_grad():
             sharded, replicated = self._gradients(parameters)
             squared = squared_norm(sharded, self.accelerator.device)
-            if self.shards_parameters:
+            if not self.keeps_own_gradients:
                 traffic.all_reduce(squared)
             norm = (squared + squared_norm(replicated, self.accelerator.device)).sqrt().float()
             factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # a NaN spreads, and stops the run
-            if (gradients := sharded + replicated) and not (factor.is_cpu and factor == 1):
-                torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+            if not (factor.is_cpu and factor == 1):
+                for gradients in filter(None, (sharded, replicated)):  # offload keeps them on different devices
+                    torch._foreach_mul_(gradients, factor.to(gradients[0].device))
         return norm
 
     def clip_in_step(self, optimizer: Optimizer, max_norm: float) -> None:

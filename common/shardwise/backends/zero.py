@@ -19,7 +19,6 @@ from shardwise.backends.zero_engine import ZeroEngine
 from shardwise.backends.zero_gradients import ZeroGradients
 from shardwise.distributed import collectives, rendezvous, traffic
 from shardwise.errors import ShardwiseError
-from shardwise.kernels.norms import squared_norm
 from shardwise.utils.autograd import leaves_of
 
 
@@ -267,13 +266,7 @@ class ZeRO(ZeroEngine):
         if norm_type != 2:
             return super().clip_by_norm(parameters, max_norm, norm_type)
         with self._with_gradients():
-            sharded, replicated = self._gradients(parameters)
-            traffic.all_reduce(squared := squared_norm(sharded, self.accelerator.device))
-            norm = (squared + squared_norm(replicated, self.accelerator.device)).sqrt().float()
-            factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-            for gradients in filter(None, (sharded, replicated)) if not (factor.is_cpu and factor == 1) else ():
-                torch._foreach_mul_(gradients, factor.to(gradients[0].device))
-        return norm
+            return super().clip_by_norm(parameters, max_norm)
 
     def clip_by_value(self, parameters: list[Tensor], limit: float) -> None:
         with self._with_gradients():
